@@ -1,0 +1,3 @@
+from jaxinput.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The `jaxinput` command line, a file per command."""

@@ -1,0 +1,58 @@
+"""Counts the repairs made to data, so that none of them is silent."""
+
+import collections
+import contextlib
+import logging
+import threading
+from collections.abc import Iterator, Mapping
+
+logger = logging.getLogger("jaxinput")
+
+
+class Tally:
+    """How often each kind of repair was made, with a description of its first case."""
+
+    def __init__(self) -> None:
+        self.counts: collections.Counter[str] = collections.Counter()
+        self.messages: dict[str, str] = {}
+
+    def add(self, kind: str, message: str, amount: int = 1) -> None:
+        self.counts[kind] += amount
+        self.messages.setdefault(kind, message)
+
+    def merge(self, other: "Tally", where: str = "") -> None:
+        for kind, amount in other.counts.items():
+            self.add(kind, f"{where}: {other.messages[kind]}" if where else other.messages[kind], amount)
+
+
+class _Current(threading.local):
+    tally: Tally | None = None
+
+
+_current = _Current()
+_warned: set[str] = set()
+
+
+def count(kind: str, message: str, amount: int = 1) -> None:
+    """Notes a repair to the example in hand. Outside `collecting`, warns once per kind instead."""
+    if _current.tally is not None:
+        _current.tally.add(kind, message, amount)
+    else:
+        warn_once({kind: message}, _warned)
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[Tally]:
+    """Gathers the repairs that this thread makes inside the block."""
+    outer, _current.tally = _current.tally, Tally()
+    try:
+        yield _current.tally
+    finally:
+        _current.tally = outer
+
+
+def warn_once(messages: Mapping[str, str], warned: set[str]) -> None:
+    """Logs the message of each kind that is not yet in `warned`, and adds it."""
+    for kind in messages.keys() - warned:
+        warned.add(kind)
+        logger.warning("%s (Further cases are only counted, as %r.)", messages[kind], kind)

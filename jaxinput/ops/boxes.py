@@ -1,0 +1,66 @@
+"""Box geometry. Boxes are [N, 4], (ymin, xmin, ymax, xmax), and N may be 0.
+
+Pixel boxes are float64 values of float32 fractions. The fraction comes back exactly, also after a flip, so
+these functions can follow the reference readers' float32 steps to the last bit.
+"""
+
+import numpy as np
+
+from jaxinput.ops.jit import small_kernel
+
+
+def to_pixels(fractions: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Rounds fractions of the image to float32 and returns them as float64 pixels."""
+    return fractions.astype(np.float32) * np.array([height, width, height, width], np.float64)
+
+
+def to_fractions(boxes: np.ndarray, height: int, width: int) -> np.ndarray:
+    """The float32 fractions of pixel boxes."""
+    return (boxes / np.array([height, width, height, width], np.float64)).astype(np.float32)
+
+
+@small_kernel
+def clip(boxes: np.ndarray, bottom: float, right: float) -> tuple[np.ndarray, np.ndarray, int]:
+    """Limits float64 boxes to [0, bottom] x [0, right].
+
+    Returns all the limited boxes, the rows that are finite and still have an area, and how many of those moved.
+    """
+    clipped = np.empty_like(boxes)
+    kept = np.empty(len(boxes), np.int64)
+    num_kept = num_moved = 0
+    for n in range(len(boxes)):
+        finite, moved = True, False
+        for c in range(4):
+            value = boxes[n, c]
+            finite &= np.isfinite(value)
+            clipped[n, c] = min(max(value, 0.0), right if c % 2 else bottom)
+            moved |= clipped[n, c] != value
+        if finite and clipped[n, 2] > clipped[n, 0] and clipped[n, 3] > clipped[n, 1]:
+            kept[num_kept] = n
+            num_kept += 1
+            num_moved += moved
+    return clipped, kept[:num_kept], num_moved
+
+
+@small_kernel
+def flip(boxes: np.ndarray, width: int) -> np.ndarray:
+    """Mirrors float64 boxes left to right."""
+    flipped = boxes.copy()
+    for n in range(len(boxes)):
+        flipped[n, 1] = width - boxes[n, 3]
+        flipped[n, 3] = width - boxes[n, 1]
+    return flipped
+
+
+@small_kernel
+def rescale(
+    boxes: np.ndarray, old: tuple[int, int], new: tuple[int, int], offset: tuple[int, int]
+) -> np.ndarray:
+    """Follows an image from size `old` to size `new` and a cut at `offset`: fraction * new - offset in float32."""
+    scaled = np.empty_like(boxes)
+    for n in range(len(boxes)):
+        for c in range(4):
+            axis = c % 2
+            fraction = np.float32(boxes[n, c] / old[axis])
+            scaled[n, c] = fraction * np.float32(new[axis]) - np.float32(offset[axis])
+    return scaled

@@ -1,0 +1,166 @@
+"""The source contract: examples by random access, and the per-record facts that a plan is made from."""
+
+import abc
+import functools
+import operator
+import re
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+
+from jaxinput import counters, machine
+from jaxinput.errors import DataError
+from jaxinput.example import Example
+from jaxinput.ops import boxes, codecs
+
+T = TypeVar("T")
+
+_NUMERIC_ID = re.compile(r"(-?[0-9]{1,30})(\.[A-Za-z][A-Za-z0-9]*)?")
+_LONG_SCAN = 20_000
+
+
+class Source(abc.ABC):
+    """A dataset. Subclasses give `__len__` and `read`; the rest has defaults, which scan where they must.
+
+    A source is read by many threads at once and is pickled into worker processes, so it pickles small and
+    opens its files on first use.
+    """
+
+    #: Pipeline class id to name. Ids are those of `classes` (from 1), or of `label` (from 0) without boxes.
+    class_names: Mapping[int, str] = {}
+    #: Pipeline class id to the dataset's own id, for the classes where the two differ.
+    category_ids: Mapping[int, int | str] = {}
+    #: Whether a read waits on a network, so that many should be in flight.
+    remote: bool = False
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def read(self, index: int) -> Example:
+        """Reads the record at `0 <= index < len(self)`. A `DataError` need give only the cause."""
+
+    def __getitem__(self, index: int) -> Example:
+        index = self._checked(index)
+        try:
+            return self.read(index)
+        except DataError as error:
+            raise error.at(self.locate(index)) from error.__cause__
+
+    def id_at(self, index: int) -> int | str:
+        """The record's exact original id; its index if the dataset has no ids."""
+        index = operator.index(index)
+        if index < 0:
+            raise IndexError(f"Index {index} marks a padding row, which has no id. Select rows by `valid`.")
+        return self.read_id(self._checked(index))
+
+    def read_id(self, index: int) -> int | str:
+        """`id_at` for an index known to be in range."""
+        return index
+
+    def locate(self, index: int) -> str:
+        """Names the file and the record, for messages. Reads nothing."""
+        return f"record {index}"
+
+    @property
+    def fingerprint(self) -> str:
+        """Tells this data from other data, on any host and wherever the files have been moved."""
+        return ""
+
+    @functools.cached_property
+    def fields(self) -> frozenset[str]:
+        """The keys that the examples have."""
+        failure = DataError("The dataset has no records.")
+        for index in range(min(len(self), 32)):
+            try:
+                return frozenset(self[index])
+            except DataError as error:
+                failure = error
+        raise failure
+
+    def numeric_ids(self) -> np.ndarray | None:
+        """int32 [N]: the ids, if all of them read as distinct integers that fit."""
+        return numeric_ids(self.read_id(index) for index in range(len(self)))
+
+    def image_sizes(self) -> np.ndarray:
+        """int32 [N, 2]: each upright image's height and width; zeros where the record is unreadable."""
+        return np.array(self._scan(image_size, (0, 0)), np.int32).reshape(-1, 2)
+
+    def instance_counts(self) -> np.ndarray:
+        """int32 [N]: each record's boxes that have an area inside the image; -1 where that is unknown."""
+        return np.array(self._scan(lambda example: len(usable_instances(example)), -1), np.int32)
+
+    def instance_classes(self) -> tuple[np.ndarray, np.ndarray]:
+        """Two int32 arrays of equal length: the record and the class of every instance (or of every label)."""
+        lists = self._scan(_classes, [])
+        records = np.repeat(np.arange(len(self), dtype=np.int32), [len(classes) for classes in lists])
+        return records, np.array([value for classes in lists for value in classes], np.int32)
+
+    def _checked(self, index: int) -> int:
+        index, size = operator.index(index), len(self)
+        if not -size <= index < size:
+            raise IndexError(f"Index {index} is outside a source of {size} records.")
+        return index % size
+
+    def _scan(self, measure: Callable[[Example], T], unreadable: T) -> list[T]:
+        def one(index: int) -> T:
+            try:
+                with counters.collecting():
+                    return measure(self[index])
+            except DataError:
+                return unreadable  # The record stays in the plan, and fails or is skipped at its step.
+
+        size = len(self)
+        if size > _LONG_SCAN:
+            counters.logger.warning(
+                "Reading all %d records for their sizes or counts. For the built-in formats, `jaxinput index` "
+                "does this once for all hosts; a source of your own can offer them as methods.",
+                size,
+            )
+        with ThreadPoolExecutor(32 if self.remote else min(machine.usable_cores(), 8)) as pool:
+            chunks = (range(start, min(start + 4096, size)) for start in range(0, size, 4096))
+            return [value for chunk in chunks for value in pool.map(one, chunk)]
+
+
+def numeric_ids(ids: Iterable[int | str]) -> np.ndarray | None:
+    """The ids as int32 if all read as distinct integers that fit ("122.tif" reads as 122), else None."""
+    numbers = []
+    for value in ids:
+        if isinstance(value, str):
+            match = _NUMERIC_ID.fullmatch(value)
+            if match is None:
+                return None
+            value = int(match[1])
+        if not -(2**31) <= value < 2**31:
+            return None
+        numbers.append(value)
+    array = np.array(numbers, np.int32)
+    return array if len(np.unique(array)) == len(array) else None
+
+
+def image_size(example: Example) -> tuple[int, int]:
+    """The upright height and width of the example's image, without decoding it."""
+    image = example.get("image")
+    if image is None:
+        raise DataError("The example has no image.")
+    if isinstance(image, bytes | bytearray | memoryview):
+        return codecs.image_size(bytes(image), orientation=example.get("orientation", 1))
+    height, width = np.shape(image)[:2]
+    return height, width
+
+
+def usable_instances(example: Example) -> np.ndarray:
+    """The rows of the example's boxes that have an area inside its image."""
+    corners = np.array(example.get("boxes", ()), np.float64).reshape(-1, 4)
+    if not len(corners):
+        return np.empty(0, np.int64)
+    height, width = image_size(example)
+    return boxes.clip(corners, float(height), float(width))[1]
+
+
+def _classes(example: Example) -> list[int]:
+    if "classes" in example:
+        return np.asarray(example["classes"]).tolist()
+    return [int(example["label"])] if example.get("label", -1) >= 0 else []

@@ -1,0 +1,1 @@
+"""Storage into examples, a file per format."""
