@@ -1,0 +1,113 @@
+"""Encoded instance masks into arrays: image files, COCO polygons and both kinds of COCO RLE."""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+from pycocotools import mask as coco_mask
+
+from jaxinput import counters
+from jaxinput.errors import DataError
+from jaxinput.ops import codecs
+
+# pycocotools takes 80 bytes for each pixel of a polygon's outline, wherever it lies, and never checks that
+# it got them.
+_MAX_OUTLINE = 2_000_000
+_MAX_COORDINATE = 1e8
+_FIX = "Fix or remove the annotation's segmentation."
+
+
+def decode_mask(encoded: Any, height: int, width: int) -> np.ndarray:
+    """Decodes one entry of an example's `masks` to uint8 [height, width] of 0 and 1, in any memory order.
+
+    A mask that is not annotated is empty. A polygon of fewer than three points is dropped and counted.
+    """
+    codecs.check_size(height, width)
+    if isinstance(encoded, bytes | bytearray | memoryview):
+        data = bytes(encoded)
+        if data and data[:64].lstrip()[:1] not in (b"[", b"{", b"n"):
+            _check_shape(codecs.image_size(data), height, width)
+            return codecs.decode_nonzero(data)
+        try:
+            encoded = msgspec.json.decode(data or b"null")
+        except (ValueError, RecursionError) as error:
+            raise DataError(f"A mask is neither an image file nor valid JSON ({error}). {_FIX}") from error
+    if isinstance(encoded, np.ndarray):
+        _check_shape(encoded.shape, height, width)
+        return (encoded != 0).view(np.uint8)
+    if isinstance(encoded, dict) and encoded:
+        return _from_rle(encoded, height, width)
+    if encoded is None or isinstance(encoded, list | tuple | dict):
+        return _from_polygons(list(encoded or ()), height, width)
+    raise DataError(f"A mask is {encoded!r:.40}, not polygons, RLE or an image file. {_FIX}")
+
+
+def _check_shape(shape: Any, height: int, width: int) -> None:
+    if not isinstance(shape, list | tuple) or list(shape) != [height, width]:
+        raise DataError(f"A mask has the size {shape!r:.40}, but its image has ({height}, {width}). {_FIX}")
+
+
+def _from_rle(rle: dict[str, Any], height: int, width: int) -> np.ndarray:
+    _check_shape(rle.get("size", (height, width)), height, width)
+    counts = rle.get("counts")
+    if isinstance(counts, str):
+        counts = counts.encode(errors="replace")
+    runs = _unpacked(counts) if isinstance(counts, bytes) else _numbers(counts, "RLE counts")
+    pixels = height * width
+    if not ((runs >= 0) & (runs <= pixels) & (runs % 1 == 0)).all() or runs.sum() != pixels:
+        raise DataError(f"A mask's RLE counts do not add up to the image's {height} x {width} pixels. {_FIX}")
+    return _expanded(runs, height, width)
+
+
+def _expanded(runs: np.ndarray, height: int, width: int) -> np.ndarray:
+    inside = np.zeros(len(runs), np.uint8)
+    inside[1::2] = 1
+    return np.repeat(inside, runs.astype(np.intp)).reshape(width, height).T
+
+
+def _unpacked(text: bytes) -> np.ndarray:
+    """The runs of a compressed RLE: signed numbers in groups of 5 bits, from the fourth on as differences."""
+    codes = np.frombuffer(text, np.uint8).astype(np.int64) - 48
+    ends = np.flatnonzero(codes & 32 == 0)
+    lengths = np.diff(ends, prepend=-1)
+    if not len(ends) or ends[-1] != len(codes) - 1 or lengths.max() > 7 or (codes >> 6).any():
+        raise DataError(f"A mask's RLE string is damaged. {_FIX}")
+    starts = ends - lengths + 1
+    places = np.arange(len(codes)) - np.repeat(starts, lengths)
+    runs = np.add.reduceat((codes & 31) << (5 * places), starts) - ((codes[ends] >> 4 & 1) << (5 * lengths))
+    runs[1::2] = np.cumsum(runs[1::2])
+    runs[2::2] = np.cumsum(runs[2::2])
+    return runs
+
+
+def _from_polygons(polygons: list[Any], height: int, width: int) -> np.ndarray:
+    if polygons and isinstance(polygons[0], int | float):  # One polygon, without the list around it.
+        polygons = [polygons]
+    outlines = []
+    for polygon in polygons:
+        points = _numbers(polygon, "polygon's coordinates")
+        if len(points) < 6:
+            counters.count("short_polygons", "Dropped a polygon of fewer than three points from its mask.")
+            continue
+        if len(points) % 2:
+            raise DataError(f"A polygon has an odd number of coordinates, {len(points)}. {_FIX}")
+        if np.abs(points).max() > _MAX_COORDINATE or np.abs(points[2:] - points[:-2]).sum() > _MAX_OUTLINE:
+            raise DataError(f"A polygon is far larger than its image, or far outside it. {_FIX}")
+        outlines.append(points.tolist())
+    if not outlines:
+        return np.zeros((height, width), np.uint8)
+    parts = [_unpacked(rle["counts"]) for rle in coco_mask.frPyObjects(outlines, height, width)]
+    mask = _expanded(parts[0], height, width)
+    for runs in parts[1:]:
+        mask |= _expanded(runs, height, width)
+    return mask
+
+
+def _numbers(values: Any, what: str) -> np.ndarray:
+    try:
+        numbers = np.array(values, np.float64).reshape(-1)
+    except (TypeError, ValueError, OverflowError):
+        numbers = np.array([np.nan])
+    if not np.isfinite(numbers).all():
+        raise DataError(f"A mask's {what} are not finite numbers: {values!r:.60}. {_FIX}")
+    return numbers
