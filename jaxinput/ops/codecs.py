@@ -132,16 +132,18 @@ def _decode_jpeg(data: bytes, height: int, width: int) -> np.ndarray:
 
 
 def _tidied(data: bytes) -> bytes:
-    """The JPEG without harmless oddities, which would hide damage: libjpeg reports only its first complaint."""
+    """The JPEG without harmless oddities, which hide damage: libjpeg reports only its first complaint."""
     parts, sequential = [_JPEG], False
     for marker, start, end in _segments(data):
         segment = data[start:end]
         sequential |= marker in _SEQUENTIAL_FRAMES
         if marker == _APP0 and segment[4:9] == b"JFIF\0":
             segment = segment[:9] + b"\x01" + segment[10:]  # The only major version.
-        elif marker == _START_OF_SCAN and sequential:  # Some phones write zeros for these fixed values.
-            header_end = 2 + int.from_bytes(segment[2:4])
-            segment = segment[: header_end - 3] + b"\x00\x3f\x00" + segment[header_end:]
+        elif marker == _START_OF_SCAN:
+            if sequential:  # Some phones write zeros for these fixed values.
+                segment = segment[:-3] + b"\x00\x3f\x00"
+            if following := _MARKER.search(data, end):
+                segment += data[end : following.start()]
         parts.append(segment)
         if marker == _END_OF_IMAGE:
             return b"".join(parts)
@@ -151,7 +153,7 @@ def _tidied(data: bytes) -> bytes:
 
 
 def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
-    """The marker, start and end of each JPEG segment. A scan includes its pixel data."""
+    """The marker, start and end of each JPEG segment. A scan's pixel data follows its end."""
     end = 2
     while match := _MARKER.search(data, end):
         start = match.start()
@@ -160,9 +162,6 @@ def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
             yield marker, start, start + 2
             return
         end = start + 2 + int.from_bytes(data[start + 2 : start + 4])
-        if marker == _START_OF_SCAN:
-            following = _MARKER.search(data, end)
-            end = following.start() if following else len(data)
         yield marker, start, end
 
 
