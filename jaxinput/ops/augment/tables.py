@@ -1,4 +1,4 @@
-"""The learned sub-policies of AutoAugment for detection (Zoph et al., 2019), as published with EfficientDet."""
+"""The learned AutoAugment policies for detection (Zoph et al., 2019), as published with EfficientDet."""
 
 from jaxinput.ops.augment.operations import Step
 
