@@ -42,6 +42,18 @@ def decode_mask(encoded: Any, height: int, width: int) -> np.ndarray:
     raise DataError(f"A mask is {encoded!r:.40}, not polygons, RLE or an image file. {_FIX}")
 
 
+def bounds(segmentation: Any) -> tuple[float, float, float, float]:
+    """The left, top, right and bottom edge of a parsed COCO `segmentation`."""
+    if not isinstance(segmentation, dict):
+        points = np.concatenate([_numbers(part, "polygon's coordinates") for part in segmentation])
+        (left, top), (right, bottom) = points.reshape(-1, 2).min(axis=0), points.reshape(-1, 2).max(axis=0)
+        return left, top, right, bottom
+    height, width = map(int, segmentation.get("size", ()))
+    mask = decode_mask(segmentation, height, width)
+    rows, columns = np.flatnonzero(mask.any(axis=1)), np.flatnonzero(mask.any(axis=0))
+    return (columns[0], rows[0], columns[-1] + 1, rows[-1] + 1) if len(rows) else (0, 0, 0, 0)
+
+
 def _check_shape(shape: Any, height: int, width: int) -> None:
     if not isinstance(shape, list | tuple) or list(shape) != [height, width]:
         raise DataError(f"A mask has the size {shape!r:.40}, but its image has ({height}, {width}). {_FIX}")

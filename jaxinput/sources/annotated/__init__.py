@@ -1,0 +1,1 @@
+"""What the formats made of loose image files and annotation files share."""

@@ -1,0 +1,166 @@
+"""Finds image files: which of a folder's files are images, and where the ones that a dataset names lie."""
+
+import itertools
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxinput.errors import DataError
+from jaxinput.sources import storage as paths
+from jaxinput.sources.index_store import Index
+from jaxinput.sources.storage import Entry
+from jaxinput.sources.target import PathLike, Target
+
+#: The names that tools give to a folder of images, in lower case.
+IMAGE_FOLDERS = ("images", "jpegimages", "imgs", "img", "image", "data")
+
+_IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"}
+_TEXT_SUFFIXES = {".txt", ".xml", ".json", ".yaml", ".yml", ".csv", ".md", ".names"}
+_IMAGE_START = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*", re.DOTALL
+)
+_SAMPLES = 32
+_DEEPEST_TAIL = 4
+
+
+class Location(NamedTuple):
+    """Turns a name from the index's `column` into a path: its last `tail` parts (0: all), under `folder`."""
+
+    folder: str
+    column: str = "files"
+    tail: int = 0
+
+    def path(self, name: str) -> str:
+        return paths.join(self.folder, "/".join(name.split("/")[-self.tail :]) if self.tail else name)
+
+
+def suffix(name: str) -> str:
+    return posixpath.splitext(name)[1].lower()
+
+
+def stem(name: str) -> str:
+    return posixpath.splitext(name)[0]
+
+
+def portable(name: str) -> str:
+    """A path from an annotation file, with forward slashes. Of a URL only the path stays: nothing is fetched."""
+    name = name.replace("\\", "/")
+    return name.rpartition("://")[2].partition("?")[0] if "://" in name else name
+
+
+def is_image(target: Target, entry: Entry) -> bool:
+    """By the suffix where that is a known one, so that a damaged image is reported and not left out."""
+    kind = suffix(entry.name)
+    if entry.is_dir or kind in _TEXT_SUFFIXES:
+        return False
+    if kind in _IMAGE_SUFFIXES:
+        return True
+    return entry.size > 0 and _IMAGE_START.match(target.storage.read_range(entry.path, 0, 12)) is not None
+
+
+def subfolders(target: Target, folder: str) -> dict[str, str]:
+    """The name and the path of each folder in `folder`."""
+    return {entry.name: entry.path for entry in target.listdir(folder) if entry.is_dir}
+
+
+def given_folder(target: Target, images: PathLike, base: str) -> str:
+    """The user's `images=`, which may be relative to the working folder, to `base` or to the one above that."""
+    tried = [
+        paths.normalise(images),
+        *(paths.join(start, str(images)) for start in (base, paths.parent(base))),
+    ]
+    for folder in tried:
+        if (entry := target.storage.find(folder)) and entry.is_dir:
+            return folder
+    raise DataError(f"The image folder {tried[0]} does not exist. Check images=.")
+
+
+def locate(target: Target, index: Index, annotations: str, images: PathLike | None) -> Location:
+    """Where the images named by the file `annotations` are, judged by a sample of them."""
+    rows = np.unique(np.linspace(0, len(index["sizes"]) - 1, _SAMPLES).astype(int)).tolist()
+    columns = [column for column in ("files", "urls") if column in index]
+    samples = {column: [name for row in rows if (name := index.text(column, row))] for column in columns}
+    base = paths.parent(annotations)
+    if images is None:
+        groups = _likely_folders(target, base, stem(paths.basename(annotations)))
+    else:
+        groups = iter([[given_folder(target, images, base)]])
+    best: list[Location] = []
+    most, tried = 0, {}
+    for group in groups:
+        scores = [_best_reading(target, index, folder, samples) for folder in group if folder not in tried]
+        tried.update(dict.fromkeys(group))
+        if (found := max((score for score, _ in scores), default=0)) > most:
+            most, best = found, [location for score, location in scores if score == found]
+        if 2 * most > len(rows):
+            break
+    if len(best) == 1:
+        return best[0]
+    if best:
+        folders = " and ".join(location.folder for location in best[:5])
+        raise DataError(
+            f"Images of these names are in {folders}. Pass the right folder as images=.", annotations
+        )
+    example = next(itertools.chain(*samples.values()), "")
+    raise DataError(
+        f"The images, such as {example!r}, are not in {' or '.join(list(tried)[:6])}. Pass their folder as images= "
+        "(--images on the command line).",
+        annotations,
+    )
+
+
+def _likely_folders(target: Target, base: str, name: str) -> Iterator[Sequence[str]]:
+    """Groups of folders, the likeliest first. The folders of one group are equally likely."""
+    name = name.lower()
+    apart = re.search("annot|label|json|meta", paths.basename(base).lower())
+    others = []
+    for top in [base, paths.parent(base)]:
+        inside = subfolders(target, top)
+        general = [path for folder, path in inside.items() if folder.lower() in IMAGE_FOLDERS]
+        below = [
+            *inside.values(),
+            *(path for folder in general for path in subfolders(target, folder).values()),
+        ]
+        named = [path for path in below if _is_named_in(paths.basename(path), name)]
+        for folder in sorted(named, key=lambda path: -len(paths.basename(path))):
+            yield [folder]
+            yield [
+                path for child, path in subfolders(target, folder).items() if child.lower() in IMAGE_FOLDERS
+            ]
+        yield [top]
+        yield general
+        if top == base or apart:
+            others += below
+    yield others[:64]
+
+
+def _is_named_in(folder: str, name: str) -> bool:
+    """Whether a folder such as "val2017" or "val_images" goes with a file such as "instances_val2017"."""
+    word = re.escape(re.sub(r"[-_]?(images|imgs)[-_]?", "", folder.lower()))
+    return bool(word) and re.search(rf"(?<![a-z0-9]){word}(?![a-z])", name) is not None
+
+
+def _best_reading(
+    target: Target, index: Index, folder: str, samples: dict[str, list[str]]
+) -> tuple[int, Location]:
+    """How many of the samples can be found in `folder`, and by which reading of their names."""
+    best = 0, Location(folder)
+    for column, names in samples.items():
+        depth = max((name.count("/") for name in names), default=0)
+        for tail in (0, *range(min(depth, _DEEPEST_TAIL), 0, -1)):
+            location = Location(folder, column, tail)
+            found = sum(target.storage.map(target.storage.exists, map(location.path, names), near=folder))
+            if found > best[0] and not (tail and _confuses(index, location)):
+                best = found, location
+            if best[0] == len(names) > 0:
+                return best
+    return best
+
+
+def _confuses(index: Index, location: Location) -> bool:
+    """Whether cutting the names short would give two images one file."""
+    names = {index.text(location.column, row) for row in range(len(index["sizes"]))}
+    return len({tuple(name.split("/")[-location.tail :]) for name in names}) < len(names)
