@@ -2,6 +2,13 @@
 
 import argparse
 import re
+import shlex
+from typing import NamedTuple
+
+
+class Mount(NamedTuple):
+    bucket: str
+    folder: str
 
 
 def make_parser(description: str | None) -> argparse.ArgumentParser:
@@ -20,15 +27,56 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def add_environment(parser: argparse.ArgumentParser) -> None:
-    """Adds `--env`, whose pairs start with the one that tells the program it is on a cluster."""
+    """Adds `--env`. JAXINPUT_DISTRIBUTED tells the program that JAX can find the cluster by itself."""
     parser.add_argument(
         "--env",
         type=_assignment,
         action="append",
-        default=[("JAXINPUT_DISTRIBUTED", "1")],
+        default=[("JAXINPUT_DISTRIBUTED", "1"), ("PYTHONUNBUFFERED", "1")],
         metavar="NAME=VALUE",
         help="an environment variable for the program; may be repeated",
     )
+
+
+def add_cloud_options(parser: argparse.ArgumentParser) -> None:
+    """Adds what Cloud TPU VMs and GKE have in common."""
+    add_environment(parser)
+    parser.add_argument("--spot", action="store_true", help="use spot capacity")
+    parser.add_argument(
+        "--restarts",
+        type=non_negative_int,
+        default=0,
+        metavar="N",
+        help="after failure or preemption; default: 0",
+    )
+    parser.add_argument(
+        "--mount", type=_mount, metavar="BUCKET:FOLDER", help="mount a bucket read-only with gcsfuse"
+    )
+    parser.add_argument(
+        "--file-cache-mb", type=positive_int, metavar="MB", help="memory per host for the mount's file cache"
+    )
+
+
+def parse_cloud_arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    args = parser.parse_args()
+    if args.file_cache_mb and not args.mount:
+        parser.error("--file-cache-mb caches a mounted bucket; add --mount BUCKET:FOLDER")
+    return args
+
+
+def shell_command(args: argparse.Namespace) -> str:
+    """Shell lines that set the `--env` variables and then become the program."""
+    exports = [f"export {name}={shlex.quote(value)}" for name, value in dict(args.env).items()]
+    return "\n".join([*exports, f"exec {shlex.join(args.program)}"])
+
+
+def resource_name(text: str) -> str:
+    """A name that Cloud TPU and Kubernetes accept, with room for the suffixes of a JobSet's pods."""
+    if not re.fullmatch(r"[a-z]([-a-z0-9]{0,38}[a-z0-9])?", text):
+        raise argparse.ArgumentTypeError(
+            f"expected up to 40 lower-case letters, digits and inner hyphens, a letter first, got {text!r}"
+        )
+    return text
 
 
 def positive_int(text: str) -> int:
@@ -55,6 +103,14 @@ def _assignment(text: str) -> tuple[str, str]:
     return match[1], match[2]
 
 
+def _mount(text: str) -> Mount:
+    if not (match := re.fullmatch(r"(?:gs://)?([a-z0-9][-_.a-z0-9]*)/?:(/[^/].*)", text)):
+        raise argparse.ArgumentTypeError(
+            f"expected a whole bucket and an absolute folder, as in my-bucket:/tmp/data, got {text!r}"
+        )
+    return Mount(match[1], match[2])
+
+
 class _Program(argparse.Action):
     """Keeps every word after the first `--`, including any later `--`."""
 
@@ -67,6 +123,6 @@ class _Program(argparse.Action):
     ) -> None:
         assert isinstance(values, list)
         program = values[1:] if values[:1] == ["--"] else values
-        if not program:
+        if not program or program[0].startswith("-"):
             parser.error("give the program to run after --, as in: -- python train.py")
         namespace.program = program

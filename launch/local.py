@@ -62,6 +62,7 @@ class Job:
         self._living: dict[int, subprocess.Popen[bytes]] = {}
         self._relays: list[threading.Thread] = []
         self._output_lock = threading.Lock()
+        self._notice_due = False
         self._guard = subprocess.Popen(
             ["/bin/sh", "-c", GUARD],
             stdin=subprocess.PIPE,
@@ -83,12 +84,13 @@ class Job:
         )
         self._living[host] = process
         self._tell_guard()
-        self._relays.append(threading.Thread(target=self._relay, args=(host, process.stdout), daemon=True))
-        self._relays[-1].start()
+        relay = threading.Thread(target=self._relay, args=(host, process.stdout), daemon=True)
+        relay.start()
+        self._relays.append(relay)
 
     def preempt(self) -> None:
-        for process in self._living.values():
-            process.terminate()
+        """Has `wait` send SIGTERM to every host, also to those that have yet to start."""
+        self._notice_due = True
 
     def wait(self, deadline: float | None) -> tuple[int, str | None]:
         """Waits for the last success, the first failure or the deadline. Gives a status and its cause."""
@@ -97,6 +99,10 @@ class Job:
             if deadline is not None and time.monotonic() - started > deadline:
                 late = ", ".join(map(str, self._living))
                 return DEADLINE_STATUS, f"the deadline of {deadline:g} s passed (hosts still running: {late})"
+            if self._notice_due:
+                self._notice_due = False
+                for process in self._living.values():
+                    process.terminate()
             time.sleep(0.02)
             for host, process in list(self._living.items()):
                 status = process.poll()
@@ -162,9 +168,10 @@ def main() -> int:
         return 0
     try:
         with Job() as job:
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs start without it.
+            signal.signal(signal.SIGTERM, lambda *_: job.preempt())
             for host, settings in enumerate(hosts):
                 job.start(host, args.program, settings)
-            signal.signal(signal.SIGTERM, lambda *_: job.preempt())
             status, cause = job.wait(args.deadline)
     except OSError as error:
         status, cause = 127, f"cannot run {args.program[0]!r}: {error.strerror}"
