@@ -118,28 +118,31 @@ def load(
     beside = paths.join(root, FOLDER_NAME, f"{name}.index")
     stem = f"{kind}-{_hash([root, name])}"
 
+    written = _publishing.get()
+    afresh = written is not None and beside not in written
+
     def contents() -> str:
         whole = storage.map(lambda entry: _checksum(storage.chunks(entry)), files, near=root)
         ends = storage.map(lambda entry: _checksum(_ends(storage, entry)), sampled, near=root)
         return _hash([sizes, list(whole), list(ends)])
 
     def find_or_build() -> list[bytes | np.ndarray]:
-        stored = _read_beside(storage, beside)
+        stored = None if afresh else _read_beside(storage, beside)
         if stored is not None and (
             stored._header["stamps"] == stamps or stored._header["contents"] == contents()
         ):
             return _serialise(stored._columns, stored.metadata, stamps)
         if stored is not None:
             logger.warning("%s is out of date and is not used. Run `jaxinput index` again.", beside)
-        if (
+        if not afresh and (
             sum(entry.size for entry in (*files, *sampled)) > _LONG_SCAN_BYTES
             or len(entries) > _LONG_SCAN_FILES
         ):
             logger.warning("Indexing %s. `jaxinput index` does this once for all hosts.", root)
         return _serialise(*build(), stamps)
 
-    index = _cached(stem, stamps, find_or_build)
-    if (written := _publishing.get()) is not None and beside not in written:
+    index = _cached(stem, stamps, find_or_build, afresh)
+    if written is not None and afresh:
         storage.write(
             beside, b"".join(map(bytes, _serialise(index._columns, index.metadata, stamps, contents())))
         )
@@ -149,7 +152,7 @@ def load(
 
 @contextlib.contextmanager
 def publishing() -> Iterator[list[str]]:
-    """Stores every index that is loaded in the block beside its data. Gives the list of files written."""
+    """Builds each index that the block loads afresh, and stores it beside its data. Lists the files written."""
     written: list[str] = []
     token = _publishing.set(written)
     try:
@@ -197,21 +200,26 @@ def exclusively(path: str) -> Iterator[None]:
         yield
 
 
-def _cached(stem: str, stamps: str, make: Callable[[], list[bytes | np.ndarray]]) -> Index:
+def remove_outdated(stem: str, current: str) -> None:
+    """Removes what was cached under `stem` for earlier versions of the same data."""
+    for path in glob.glob(f"{glob.escape(stem)}-*"):
+        if path != current:
+            Storage().remove(path)
+
+
+def _cached(stem: str, stamps: str, make: Callable[[], list[bytes | np.ndarray]], afresh: bool) -> Index:
     folder = cache_folder()
     if folder is None:
         return Index(b"".join(map(bytes, make())), None)
     path = os.path.join(folder, f"{stem}-{stamps}.index")
-    if (index := _read_cached(path)) is not None:
+    if not afresh and (index := _read_cached(path)) is not None:
         return index
     with exclusively(os.path.join(folder, stem)):
-        if (index := _read_cached(path)) is not None:
+        if not afresh and (index := _read_cached(path)) is not None:
             return index
         pieces = make()
         try:
-            for outdated in glob.glob(os.path.join(glob.escape(folder), f"{stem}-*.index")):
-                if outdated != path:
-                    Storage().remove(outdated)
+            remove_outdated(os.path.join(folder, stem), path)
             with paths.replacing(path) as partial, open(partial, "wb") as file:
                 file.writelines(piece if isinstance(piece, bytes) else piece.data for piece in pieces)
             return Index(_map(path), path)

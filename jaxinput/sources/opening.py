@@ -27,12 +27,12 @@ from jaxinput.sources.target import PathLike, Target
 # matches in one row are a real ambiguity.
 _FORMATS = (
     ("converted", "tfds"),
-    ("tfrecord", "array_record", "coco", "voc", "yolo"),
+    ("records", "coco", "voc", "yolo"),
     ("hdf5", "wav"),
     ("folder",),
 )
 _NAMES = [name for row in _FORMATS for name in row]
-_ALIASES = {"arrayrecord": "array_record", "lvis": "coco", "imagefolder": "folder", "h5": "hdf5"}
+_ALIASES = {"tfrecord": "records", "array_record": "records", "arrayrecord": "records", "lvis": "coco"}
 
 
 def open_source(

@@ -116,6 +116,13 @@ def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in _CLUTTER
 
 
+def decode_text(data: bytes) -> str:
+    """A text file as editors save it: UTF-8, or UTF-16 with a byte-order mark, or else Windows-1252."""
+    with contextlib.suppress(UnicodeDecodeError):
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    return data.decode("cp1252", errors="replace")
+
+
 class _Descriptor:
     """An open file, closed when its last reader lets go of it."""
 
