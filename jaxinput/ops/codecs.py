@@ -31,6 +31,7 @@ _REPLACE = "Replace the image, or leave it out with on_error='skip'."
 _MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")
 _APP0, _APP1, _START_OF_SCAN, _END_OF_IMAGE = 0xE0, 0xE1, 0xDA, 0xD9
 _SEQUENTIAL_FRAMES = (0xC0, 0xC1)
+_FRAMES = (*_SEQUENTIAL_FRAMES, 0xC2)
 _ORIENTATION_TAG = 0x0112
 
 
@@ -49,7 +50,7 @@ def exif_orientation(data: bytes) -> int:
         for marker, start, end in _segments(data):
             if marker == _APP1 and data[start + 4 : start + 10] == b"Exif\0\0":
                 return _orientation_in(data[start + 10 : end])
-            if marker == _START_OF_SCAN:
+            if marker in _FRAMES:
                 break
     elif data[:4] in (b"\x89PNG", b"RIFF") and (b"eXIf" in data or b"EXIF" in data):
         with contextlib.suppress(DataError), _opened(data) as image:

@@ -1,6 +1,5 @@
 """COCO and LVIS: one JSON file of images, annotations and categories, and the image files that it names."""
 
-import collections
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -82,10 +81,9 @@ def _annotation_files(target: Target) -> list[Entry]:
     ]:
         return named if len(target.entries) == 1 else [e for e in named if _COCO_KEY.search(_head(target, e))]
     for depth in (1, 2, 3):
-        folders = collections.defaultdict(list)
-        for entry in target.files(depth):
-            if entry.path[-5:].lower() == ".json":
-                folders[paths.parent(entry.path)].append(entry)
+        folders = image_files.by_folder(
+            entry for entry in target.files(depth) if entry.path[-5:].lower() == ".json"
+        )
         candidates = [entry for entries in folders.values() for entry in entries[:_MOST_FILES_A_FOLDER]]
         if found := [entry for entry in candidates if _COCO_KEY.search(_head(target, entry))]:
             return found

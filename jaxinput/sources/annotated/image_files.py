@@ -3,7 +3,7 @@
 import itertools
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,11 +17,13 @@ from jaxinput.sources.target import PathLike, Target
 #: The names that tools give to a folder of images, in lower case.
 IMAGE_FOLDERS = ("images", "jpegimages", "imgs", "img", "image", "data")
 
+_LABEL_FOLDERS = ("annotations", "annotation", "annots", "labels", "label", "xml", "xmls")
 _IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"}
 _TEXT_SUFFIXES = {".txt", ".xml", ".json", ".yaml", ".yml", ".csv", ".md", ".names"}
 _IMAGE_START = re.compile(
     rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*", re.DOTALL
 )
+_PASS_IMAGES = "Pass their folder as images= (--images on the command line)."
 _SAMPLES = 32
 _DEEPEST_TAIL = 4
 
@@ -46,7 +48,7 @@ def stem(name: str) -> str:
 
 
 def portable(name: str) -> str:
-    """A path from an annotation file, with forward slashes. Of a URL only the path stays: nothing is fetched."""
+    """An annotated path with forward slashes. Of a URL only the path stays: nothing is fetched."""
     name = name.replace("\\", "/")
     return name.rpartition("://")[2].partition("?")[0] if "://" in name else name
 
@@ -66,8 +68,52 @@ def subfolders(target: Target, folder: str) -> dict[str, str]:
     return {entry.name: entry.path for entry in target.listdir(folder) if entry.is_dir}
 
 
-def given_folder(target: Target, images: PathLike, base: str) -> str:
-    """The user's `images=`, which may be relative to the working folder, to `base` or to the one above that."""
+def by_folder(files: Iterable[Entry]) -> dict[str, list[Entry]]:
+    folders: dict[str, list[Entry]] = {}
+    for file in files:
+        folders.setdefault(paths.parent(file.path), []).append(file)
+    return folders
+
+
+def files_under(target: Target, folder: str) -> list[Entry]:
+    """The files at any depth. The top two levels come from the listings that `target` remembers."""
+    files = []
+    for entry in target.listdir(folder):
+        inside = target.listdir(entry.path) if entry.is_dir else [entry]
+        files += target.storage.walk(entry.path) if any(item.is_dir for item in inside) else inside
+    return files
+
+
+def mirrors(target: Target, folder: str, old: Sequence[str], new: Sequence[str]) -> Iterator[str]:
+    """The existing folders whose path differs from `folder` by one of the names `new` for one of `old`."""
+    above, rest = folder, ""
+    for _ in range(4):
+        name, above = paths.basename(above), paths.parent(above)
+        if name.lower() in old:
+            twins = {twin.lower(): path for twin, path in subfolders(target, above).items()}
+            yield from (
+                twins[twin] + rest for twin in new if twin in twins and target.listdir(twins[twin] + rest)
+            )
+        rest = f"/{name}{rest}"
+
+
+def beside(target: Target, labels: str, images: PathLike | None) -> list[Entry]:
+    """The images that go with a folder that has an annotation file for each."""
+    if images is not None:
+        given = _given_folder(target, images, labels)
+        folders = [paths.join(given, paths.basename(labels)), given]
+    else:
+        nearby = [*subfolders(target, labels).items(), *subfolders(target, paths.parent(labels)).items()]
+        folders = [labels, *mirrors(target, labels, _LABEL_FOLDERS, IMAGE_FOLDERS)]
+        folders += [path for name, path in nearby if name.lower() in IMAGE_FOLDERS] + [paths.parent(labels)]
+    for folder in folders:
+        if found := [entry for entry in target.listdir(folder) if is_image(target, entry)]:
+            return found
+    raise DataError(f"There are no images in {' or '.join(dict.fromkeys(folders))}. {_PASS_IMAGES}", labels)
+
+
+def _given_folder(target: Target, images: PathLike, base: str) -> str:
+    """The user's `images=`, relative to the working folder, to `base` or to the one above that."""
     tried = [
         paths.normalise(images),
         *(paths.join(start, str(images)) for start in (base, paths.parent(base))),
@@ -87,7 +133,7 @@ def locate(target: Target, index: Index, annotations: str, images: PathLike | No
     if images is None:
         groups = _likely_folders(target, base, stem(paths.basename(annotations)))
     else:
-        groups = iter([[given_folder(target, images, base)]])
+        groups = iter([[_given_folder(target, images, base)]])
     best: list[Location] = []
     most, tried = 0, {}
     for group in groups:
@@ -102,12 +148,11 @@ def locate(target: Target, index: Index, annotations: str, images: PathLike | No
     if best:
         folders = " and ".join(location.folder for location in best[:5])
         raise DataError(
-            f"Images of these names are in {folders}. Pass the right folder as images=.", annotations
+            f"Images of these names are in {folders}. Pass the right one as images=.", annotations
         )
     example = next(itertools.chain(*samples.values()), "")
     raise DataError(
-        f"The images, such as {example!r}, are not in {' or '.join(list(tried)[:6])}. Pass their folder as images= "
-        "(--images on the command line).",
+        f"The images, such as {example!r}, are not in {' or '.join(list(tried)[:6])}. {_PASS_IMAGES}",
         annotations,
     )
 

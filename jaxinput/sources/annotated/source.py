@@ -167,7 +167,12 @@ class AnnotatedImages(ImageFiles):
 
     def read(self, index: int) -> Example:
         example, height, width = self._read_image(index)
+        example.update(self._instances(index, height, width))
+        return example
+
+    def _instances(self, index: int, height: int, width: int) -> Example:
         columns, rows = self.index, self._rows(index)
+        example: Example = {}
         example["boxes"] = boxes.to_pixels(
             self._fractions(columns["boxes"][rows], height, width), height, width
         )

@@ -1,10 +1,12 @@
 """Which part of a dataset a `split=` means."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 from jaxinput.errors import ConfigError, DataError
+from jaxinput.sources import storage as paths
+from jaxinput.sources.target import Target
 
 T = TypeVar("T")
 
@@ -19,8 +21,24 @@ def is_split(name: str) -> bool:
     return _SPLIT.fullmatch(name) is not None
 
 
+def group(folders: Iterable[str], root: str) -> dict[str, list[str]]:
+    """Groups folders by the split named in their path from `root` on; "" stands for none."""
+    groups: dict[str, list[str]] = {}
+    for folder in folders:
+        names = [] if folder == root else paths.relative(folder, root).split("/")
+        named = [name for name in names if is_split(name)] or filter(is_split, [paths.basename(root)])
+        groups.setdefault("/".join(named), []).append(folder)
+    return groups
+
+
+def siblings(target: Target, folder: str) -> list[str]:
+    """The other splits' folders, if `folder` is that of a split."""
+    entries = target.listdir(paths.parent(folder)) if is_split(paths.basename(folder)) else []
+    return [entry.path for entry in entries if entry.is_dir and is_split(entry.name) and entry.path != folder]
+
+
 def choose(parts: Mapping[str, T], split: str | None, where: str) -> T:
-    """The part whose name is `split`, or else has all of its words: "val" finds "instances_validation2017"."""
+    """The part named `split`, or else with all of its words: "val" finds "instances_validation2017"."""
     if split is not None and not isinstance(split, str):
         raise ConfigError(f"split must be a name, such as 'train', not {split!r}.")
     names = list(parts)
