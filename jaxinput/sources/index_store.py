@@ -28,6 +28,7 @@ import tqdm
 
 from jaxinput.counters import logger
 from jaxinput.errors import DataError
+from jaxinput.source import Source
 from jaxinput.sources import storage as paths
 from jaxinput.sources.storage import Entry, Storage
 
@@ -159,6 +160,20 @@ def publishing() -> Iterator[list[str]]:
         yield written
     finally:
         _publishing.reset(token)
+
+
+def publish(open_source: Callable[[], Source]) -> list[str]:
+    """Stores beside a dataset all that any recipe could scan it for. Returns the files written."""
+    with publishing() as written:
+        source = open_source()
+        if not written:
+            raise DataError("This format keeps no index, so there is nothing to store.", source.locate(0))
+        source.numeric_ids()
+        if "image" in source.fields:
+            source.image_sizes()
+            source.instance_counts()
+            source.instance_classes()
+    return written
 
 
 def progress(

@@ -20,6 +20,7 @@ from typing import Any
 
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.source import Source
+from jaxinput.sources import tfds
 from jaxinput.sources.storage import Storage
 from jaxinput.sources.target import PathLike, Target
 
@@ -58,11 +59,14 @@ def open_source(
     options.update({key: value for key, value in (("images", images), ("split", split)) if value is not None})
     storage = Storage(storage_options)
     name = None if format is None else _known(format)
-    if name in (None, "tfds") and (tfds := _module("tfds")):
-        if tfds.is_data_source(path):
-            return _call(tfds.open_data_source, "tfds", options, path, storage)
-        path = tfds.find_by_name(path, options.pop("data_dir", None), storage)
-    target = Target(path, storage)
+    if tfds.is_data_source(path):
+        if split is not None:
+            raise ConfigError("A tfds.data_source has its split already. Leave split= out.")
+        target, options["split"] = tfds.target_of(path, storage)
+    elif name in (None, "tfds"):
+        target = Target(tfds.locate(path, options.pop("data_dir", None), storage), storage)
+    else:
+        target = Target(path, storage)
     name = name or _recognise(target)
     return _call(_module(name).open, name, options, target)
 
@@ -100,9 +104,7 @@ def _recognise(target: Target) -> str:
     )
 
 
-def _call(
-    function: Callable[..., Source], format: str, options: Mapping[str, Any], *arguments: Any
-) -> Source:
+def _call(function: Callable[..., Source], format: str, options: Mapping[str, Any], target: Target) -> Source:
     parameters = inspect.signature(function).parameters.values()
     known = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
     for key in options:
@@ -112,4 +114,4 @@ def _call(
                 f"Did you mean {close[0]!r}?" if close else f"Its options are: {', '.join(known) or 'none'}."
             )
             raise ConfigError(f"The {format} format has no option {key!r}. {advice}")
-    return function(*arguments, **options)
+    return function(target, **options)

@@ -7,6 +7,7 @@ Any other failure is retried with back-off, unless it is plainly permanent, and 
 import contextlib
 import errno
 import glob
+import itertools
 import os
 import posixpath
 import random
@@ -19,7 +20,7 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from jaxinput.errors import ConfigError, DataError, StorageError
 
@@ -105,7 +106,8 @@ def relative(path: str, folder: str) -> str:
 def common_folder(paths: Iterable[str]) -> str:
     """The deepest folder that holds all of the files; the first one's, if they are in different stores."""
     folders = [parent(path) for path in paths]
-    shared = "/".join(os.path.commonprefix([folder.split("/") for folder in folders]))
+    levels = zip(*(folder.split("/") for folder in set(folders)), strict=False)
+    shared = "/".join(names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, levels))
     if is_remote(folders[0]):
         return shared if shared.partition("://")[2] else folders[0]
     return shared or "/"
@@ -116,17 +118,10 @@ def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in _CLUTTER
 
 
-def decode_text(data: bytes) -> str:
-    """A text file as editors save it: UTF-8, or UTF-16 with a byte-order mark, or else Windows-1252."""
-    with contextlib.suppress(UnicodeDecodeError):
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    return data.decode("cp1252", errors="replace")
-
-
 class _Descriptor:
     """An open file, closed when its last reader lets go of it."""
 
-    live: "weakref.WeakSet[_Descriptor]" = weakref.WeakSet()
+    live: ClassVar["weakref.WeakSet[_Descriptor]"] = weakref.WeakSet()
 
     def __init__(self, path: str) -> None:
         self.number = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A named pipe must not block.

@@ -9,7 +9,7 @@ from jaxinput.counters import logger
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.example import Example
 from jaxinput.source import Source
-from jaxinput.sources import classes, orientation
+from jaxinput.sources import orientation
 from jaxinput.sources import storage as paths
 from jaxinput.sources.classes import ClassNames
 from jaxinput.sources.records import class_ids, files, indexing, layouts
@@ -57,14 +57,9 @@ def open(
     storage, entries = target.storage, _in_split(_record_files(target), split, target)
     _check_shards(entries, target)
     if parse is not None:
-        if not callable(parse):
-            raise ConfigError(f"parse must be a function from a record's bytes to an example, not {parse!r}.")
         if keys or label_map or class_offset is not None or exif != "auto" or sample_rate:
             raise ConfigError("parse= makes the whole example, so only split= and class_names= go with it.")
-        records = _records(target, entries, None, exif)
-        return ParsedSource(
-            records, parse, classes.resolve({}, where=target.name, class_names=class_names).names
-        )
+        return ParsedSource(_records(target, entries, None, exif), parse, class_names)
 
     records = _records(target, entries, layouts.checked_keys(keys), orientation.check_setting(exif))
     facts = records.index.metadata

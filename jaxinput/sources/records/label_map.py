@@ -9,6 +9,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, te
 
 from jaxinput.errors import DataError
 from jaxinput.sources import storage as paths
+from jaxinput.sources.annotated.text import decode
 from jaxinput.sources.storage import Entry, Storage
 
 _MAX_BYTES = 16 << 20
@@ -67,7 +68,7 @@ def _may_be_one(entry: Entry) -> bool:
 
 
 def _text(storage: Storage, path: str) -> str:
-    return paths.decode_text(storage.read(path, limit=_MAX_BYTES))
+    return decode(storage.read(path, limit=_MAX_BYTES))
 
 
 def _parse(text: str, path: str) -> LabelMap:

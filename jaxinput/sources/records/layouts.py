@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import contextlib
 import difflib
 import math
 from collections.abc import Mapping, Sequence
@@ -16,8 +17,9 @@ from jaxinput.sources import orientation
 from jaxinput.sources.records import packed_fields
 from jaxinput.sources.records.tf_example import BYTES, FLOATS, INTEGERS, Features
 
-#: An image's upright height and width, and the orientation that makes it so.
+#: An image's upright height and width, and the orientation that makes it so, or `_UNENCODED`.
 Geometry = Sequence[int]
+_UNENCODED = 0
 
 CORNERS = ("ymin", "xmin", "ymax", "xmax")
 _OBJECTS = ("objects", "panoptic_objects")
@@ -107,7 +109,7 @@ class Layout:
             example.update(self._sound(features))
         if "image" in keys and ("packed" not in keys or keys["image"] in features):
             example["image"], geometry = self._image(features, geometry)
-            if geometry[2] != 1:
+            if geometry[2] > 1:
                 example["orientation"] = geometry[2]
         elif isinstance(example.get("image"), np.ndarray) and example["image"].ndim >= 2:
             geometry = (*example["image"].shape[:2], 1)
@@ -141,18 +143,18 @@ class Layout:
         data = features.one(keys["image"], BYTES)
         if data is None:
             raise DataError(f"The record has no {keys['image']!r}. Its keys are: {', '.join(features)}.")
-        if geometry is not None and data[:3] == b"\xff\xd8\xff":
+        if geometry is not None and geometry[2] != _UNENCODED:
             return data, geometry
         height, width = (self._number(features, role) for role in ("height", "width"))
-        if "orientation" in keys and self.exif == "auto":
+        if "orientation" in keys:
             turn = self._number(features, "orientation") or 1
-            return data, geometry or (*codecs.image_size(data, orientation=turn), turn)
+            return data, (*codecs.image_size(data, orientation=turn), turn)
         try:
             turn, size = orientation.orient(data, exif=self.exif, loose=False, annotated=(height, width))
         except DataError:
             if (pixels := _raw_pixels(data, height, width)) is None:
                 raise
-            return pixels, (height, width, 1)
+            return pixels, (height, width, _UNENCODED)
         return data, (*size, turn)
 
     def _number(self, features: Features, role: str) -> int:
@@ -212,9 +214,8 @@ class Layout:
 
 def _extra(features: Features, key: str) -> Any:
     value = features.as_stored(key)
-    per_object = key.startswith(("image/object/", *(f"{name}/" for name in _OBJECTS)))
-    if per_object:
-        return value if len(value) or features.kind(key) == BYTES else np.asarray(value)
+    if key.startswith(("image/object/", *(f"{name}/" for name in _OBJECTS))):
+        return value
     return value[0] if len(value) == 1 else value
 
 
@@ -225,10 +226,8 @@ def _raw_pixels(data: bytes, height: int, width: int) -> np.ndarray | None:
     codecs.check_size(height, width)
     area = height * width
     if len(data) in [4 * math.ceil(area * channels / 3) for channels in (1, 3, 4)]:
-        try:
+        with contextlib.suppress(binascii.Error):
             data = base64.b64decode(data, altchars=b"-_", validate=True)
-        except binascii.Error:
-            pass
     if len(data) not in (area, 3 * area, 4 * area):
         return None
     pixels = np.frombuffer(data, np.uint8).reshape(height, width, -1)

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from jaxinput.errors import DataError
-from jaxinput.example import EXTRA_INSTANCE_KEYS, Example
+from jaxinput.example import EXTRA_INSTANCE_KEYS, INSTANCE_KEYS, Example
 
 _ARRAY, _SCALAR = 1, 2
 _NUMBERS = "biufc"
@@ -28,6 +28,8 @@ def unpack(data: bytes | None) -> Example:
         return {}
     try:
         fields = msgspec.msgpack.decode(data, type=dict[str, Any], ext_hook=_to_numpy)
+        if misplaced := fields.keys() & {*INSTANCE_KEYS, "label"}:
+            raise ValueError(f"{min(misplaced)!r} does not belong there")
         if EXTRA_INSTANCE_KEYS in fields:
             fields[EXTRA_INSTANCE_KEYS] = tuple(fields[EXTRA_INSTANCE_KEYS])
     except (ValueError, TypeError, OverflowError, RecursionError) as error:

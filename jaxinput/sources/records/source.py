@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxinput.errors import DataError
+from jaxinput.errors import ConfigError, DataError
 from jaxinput.example import Example
 from jaxinput.source import Source
 from jaxinput.sources import storage as paths
-from jaxinput.sources.classes import ClassMap
+from jaxinput.sources.classes import ClassMap, ClassNames, resolve
 from jaxinput.sources.index_store import Index
 from jaxinput.sources.records import files
 from jaxinput.sources.records.indexing import NO_LABEL
@@ -156,12 +156,14 @@ class ParsedSource(_RecordSource):
     """Records that the user's function turns into examples. Its field `id`, if any, is the record's id."""
 
     def __init__(
-        self, records: Records, parse: Callable[[bytes], Example], class_names: Mapping[int, str]
+        self, records: Records, parse: Callable[[bytes], Example], class_names: ClassNames | None
     ) -> None:
+        if not callable(parse):
+            raise ConfigError(f"parse must be a function from a record's bytes to an example, not {parse!r}.")
         super().__init__(records)
         self._parse = parse
         self._name = getattr(parse, "__qualname__", type(parse).__name__)
-        self.class_names = class_names
+        self.class_names = resolve({}, where=self._name, class_names=class_names).names
 
     def read(self, index: int) -> Example:
         payload, _ = self._records.read(index)

@@ -1,0 +1,60 @@
+"""`jaxinput convert`."""
+
+import re
+
+import click
+
+from jaxinput.cli.options import Data, data_options
+from jaxinput.sources.conversion import convert
+
+
+def _part(context: click.Context, parameter: click.Parameter, text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([0-9]+)/([0-9]+)", text)
+    if match is None:
+        raise click.BadParameter(f"{text!r} is not I/N, as in 0/4.")
+    return int(match[1]), int(match[2])
+
+
+@click.command("convert")
+@data_options()
+@click.option("--output", "--out", "-o", required=True, metavar="DIR", help="The folder or URL to write.")
+@click.option("--num-shards", type=click.IntRange(min=1), help="By default one for every 2,048 records.")
+@click.option("--part", default="0/1", metavar="I/N", callback=_part, help="Be machine I of N, from 0.")
+@click.option(
+    "--on-error",
+    type=click.Choice(["raise", "skip"]),
+    default="raise",
+    help="Whether to stop at a bad record.",
+)
+@click.option("--overwrite", is_flag=True, help="Replace an earlier conversion in the output folder.")
+@click.option("--num-threads", type=click.IntRange(min=1), help="How many shards to write at once.")
+def command(
+    data: Data,
+    output: str,
+    num_shards: int | None,
+    part: tuple[int, int],
+    on_error: str,
+    overwrite: bool,
+    num_threads: int | None,
+) -> None:
+    """Write a dataset as ArrayRecord shards.
+
+    If it is stopped, the same command continues where it left off.
+    """
+    source = data.open()
+    result = convert(
+        source,
+        output,
+        num_shards=num_shards,
+        part=part,
+        on_error=on_error,
+        overwrite=overwrite,
+        num_threads=num_threads,
+        storage_options=data.options.get("storage_options"),
+    )
+    click.echo(f"Wrote {result.written} of {result.num_shards} shards.")
+    if result.records is None:
+        click.echo(f"Other parts have {result.missing} to go. The last to finish completes {output}.")
+    else:
+        left_out = f" ({len(source) - result.records} left out)" if result.records < len(source) else ""
+        click.echo(f"{output} is complete, with {result.records} records{left_out}.")

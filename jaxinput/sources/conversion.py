@@ -1,0 +1,245 @@
+"""Writes any source as ArrayRecord shards, in a way that can be split across machines and continued."""
+
+import contextlib
+import dataclasses
+import os
+import tempfile
+import threading
+from collections.abc import Generator, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from jaxinput import machine
+from jaxinput.counters import logger
+from jaxinput.errors import ConfigError, DataError, StorageError
+from jaxinput.source import Source
+from jaxinput.sources import converted, index_store
+from jaxinput.sources import storage as paths
+from jaxinput.sources.converted import MANIFEST_NAME, PLAN_NAME, SHARD_PREFIX, Manifest, Plan
+from jaxinput.sources.storage import Storage
+from jaxinput.sources.target import PathLike
+
+_RECORDS_PER_SHARD = 2048
+_MAX_DEFAULT_SHARDS = 4096
+_READS_IN_FLIGHT = 32
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Conversion:
+    """How far a conversion has come."""
+
+    num_shards: int
+    #: The shards that this call wrote, and those that no machine has written yet.
+    written: int
+    missing: int
+    #: The records in the finished dataset; None while shards are missing.
+    records: int | None
+
+
+def convert(
+    source: Source,
+    output: PathLike,
+    *,
+    num_shards: int | None = None,
+    part: tuple[int, int] = (0, 1),
+    on_error: str = "raise",
+    overwrite: bool = False,
+    num_threads: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Conversion:
+    """Writes `source` into the folder `output`, keeping the shards that an earlier, equal call finished.
+
+    Args:
+        num_shards: By default one for every 2,048 records, and at most 4,096.
+        part: `(i, n)` makes this the i-th of n machines, from 0. Whichever finishes last completes the dataset.
+        on_error: "skip" leaves unreadable records out, and logs each.
+        overwrite: Replaces an earlier conversion in `output`, and allows other files to be there.
+        num_threads: How many shards are written at once.
+    """
+    plan = _plan(source, num_shards, on_error)
+    if not 0 <= part[0] < part[1]:
+        raise ConfigError(f"The part is {part[0]} of {part[1]}, but parts count from 0 to {part[1] - 1}.")
+    if overwrite and part[1] > 1:
+        raise ConfigError(
+            "With several parts, one would overwrite another's work. Remove the old folder first."
+        )
+    storage, folder = Storage(storage_options), paths.normalise(output)
+    if overwrite:
+        _clear(storage, folder, source)
+    _claim(storage, folder, plan, overwrite)
+
+    present = _names(storage, folder)
+    todo = [
+        number
+        for number in range(part[0], plan.num_shards, part[1])
+        if plan.shard_name(number) not in present
+    ]
+    _remove_leftovers(storage, folder, {plan.shard_name(number) for number in todo})
+    _Writer(source, storage, folder, plan).write(todo, num_threads or min(machine.usable_cores(), 16))
+
+    present = _names(storage, folder)
+    missing = sum(plan.shard_name(number) not in present for number in range(plan.num_shards))
+    manifest = None
+    if not missing:
+        manifest = None if todo else converted.read_note(storage, folder, MANIFEST_NAME, Manifest)
+        manifest = manifest or _finish(source, storage, folder, plan)
+    records = manifest.records if manifest else None
+    return Conversion(num_shards=plan.num_shards, written=len(todo), missing=missing, records=records)
+
+
+def _plan(source: Source, num_shards: int | None, on_error: str) -> Plan:
+    if not isinstance(source, Source):
+        raise ConfigError(
+            f"convert takes a jaxinput.Source, such as open_source gives, not a {type(source).__name__}."
+        )
+    if on_error not in ("raise", "skip"):
+        raise ConfigError(f"on_error must be 'raise' or 'skip', not {on_error!r}.")
+    size = len(source)
+    if num_shards is None:
+        num_shards = min(-(-size // _RECORDS_PER_SHARD), _MAX_DEFAULT_SHARDS)
+    if not 1 <= num_shards <= size:
+        raise ConfigError(f"{size} records cannot fill {num_shards} shards. Choose from 1 to {size}.")
+    return Plan(
+        version=converted.FORMAT_VERSION,
+        source_fingerprint=source.fingerprint,
+        source_records=size,
+        num_shards=num_shards,
+        on_error=on_error,
+    )
+
+
+def _names(storage: Storage, folder: str, hidden: bool = False) -> set[str]:
+    entry = storage.find(folder)
+    if entry is not None and not entry.is_dir:
+        raise ConfigError(f"{folder} is a file. Give a folder to write into.")
+    return {found.name for found in storage.listdir(folder, hidden=hidden)} if entry else set()
+
+
+def _claim(storage: Storage, folder: str, plan: Plan, overwrite: bool) -> None:
+    """Writes the plan, or makes sure that the one that is there is the same."""
+    names = _names(storage, folder)
+    earlier = converted.read_note(storage, folder, PLAN_NAME, Plan)
+    if earlier is None:
+        if names and not overwrite:
+            raise ConfigError(f"{folder} is not empty. Choose another folder, or pass --overwrite.")
+        converted.write_note(storage, folder, PLAN_NAME, plan)
+    elif earlier != plan:
+        changed = [name for name in plan.__struct_fields__ if getattr(plan, name) != getattr(earlier, name)]
+        differences = ", ".join(f"{name} was {getattr(earlier, name)!r}" for name in changed)
+        raise ConfigError(
+            f"{folder} holds another conversion: its {differences}. Choose another folder, or pass --overwrite."
+        )
+
+
+def _clear(storage: Storage, folder: str, source: Source) -> None:
+    """Removes an earlier conversion, and nothing else. The manifest goes first, so no remnant opens."""
+    read_from = source.locate(0).rpartition(f"/{SHARD_PREFIX}")[0]
+    if read_from and os.path.realpath(read_from) == os.path.realpath(folder):
+        raise ConfigError(f"{folder} is the dataset that is being read. Write to another folder.")
+    shards = sorted(name for name in _names(storage, folder) if name.startswith(SHARD_PREFIX))
+    for name in (MANIFEST_NAME, *shards, PLAN_NAME):
+        storage.remove(paths.join(folder, name))
+
+
+def _remove_leftovers(storage: Storage, folder: str, shards: set[str]) -> None:
+    """Removes what a killed run had written of these shards."""
+    for name in _names(storage, folder, hidden=True):
+        if name.endswith(".partial") and name[1:].rsplit(".", 2)[0] in shards:
+            storage.remove(paths.join(folder, name))
+
+
+def _finish(source: Source, storage: Storage, folder: str, plan: Plan) -> Manifest:
+    present = {entry.name: entry for entry in storage.listdir(folder)}
+    entries = [present[plan.shard_name(number)] for number in range(plan.num_shards)]
+    with index_store.publishing():
+        counts = converted.load_index(storage, entries)["counts"]
+    if not len(counts):
+        raise DataError("Every record was unreadable. Run `jaxinput check` on the source.", folder)
+    manifest = Manifest(
+        version=converted.FORMAT_VERSION,
+        records=len(counts),
+        shards={entry.name: entry.size for entry in entries},
+        class_names=dict(source.class_names),
+        category_ids=dict(source.category_ids),
+    )
+    converted.write_note(storage, folder, MANIFEST_NAME, manifest)
+    return manifest
+
+
+class _Writer:
+    """Writes shards, each of which appears whole or not at all."""
+
+    def __init__(self, source: Source, storage: Storage, folder: str, plan: Plan) -> None:
+        self._source, self._storage, self._folder, self._plan = source, storage, folder, plan
+        self._stopped = threading.Event()
+
+    def write(self, numbers: list[int], num_threads: int) -> None:
+        total = sum(len(self._indices(number)) for number in numbers)
+        with index_store.progress(label="Converting", total=total, unit=" records") as bar:
+            pool = ThreadPoolExecutor(num_threads)
+            try:
+                list(pool.map(lambda number: self._write_shard(number, bar), numbers))
+            finally:
+                self._stopped.set()
+                pool.shutdown(cancel_futures=True)
+
+    def _indices(self, number: int) -> range:
+        size, count = self._plan.source_records, self._plan.num_shards
+        return range(number * size // count, (number + 1) * size // count)
+
+    def _write_shard(self, number: int, bar: Any) -> None:
+        from array_record.python.array_record_module import ArrayRecordWriter
+
+        path = paths.join(self._folder, self._plan.shard_name(number))
+        with self._staged(path) as local, contextlib.closing(self._records(self._indices(number))) as records:
+            with _writing(path):
+                writer = ArrayRecordWriter(local, "group_size:1,uncompressed")
+            try:
+                for record in records:
+                    if self._stopped.is_set():
+                        raise InterruptedError
+                    if record is not None:
+                        with _writing(path):
+                            writer.write(record)
+                    bar.update()
+            finally:
+                with _writing(path):
+                    writer.close()
+
+    def _records(self, indices: range) -> Generator[bytes | None, None, None]:
+        if not self._source.remote:
+            yield from map(self._record, indices)
+            return
+        with ThreadPoolExecutor(_READS_IN_FLIGHT) as pool:
+            for start in range(0, len(indices), 4 * _READS_IN_FLIGHT):
+                yield from pool.map(self._record, indices[start : start + 4 * _READS_IN_FLIGHT])
+
+    def _record(self, index: int) -> bytes | None:
+        try:
+            return converted.encode(self._source[index], self._source.id_at(index))
+        except DataError as error:
+            error.at(self._source.locate(index))
+            if self._plan.on_error == "raise":
+                raise
+            logger.warning("Left out %s", error)
+            return None
+
+    @contextlib.contextmanager
+    def _staged(self, path: str) -> Iterator[str]:
+        if not paths.is_remote(path):
+            with paths.replacing(path) as local:
+                yield local
+            return
+        with tempfile.NamedTemporaryFile(dir=index_store.cache_folder(), suffix=".partial") as file:
+            yield file.name
+            self._storage.upload(file.name, path)
+
+
+@contextlib.contextmanager
+def _writing(path: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise StorageError(
+            f"Cannot write {path}: {error}. Make room, then run the same command again."
+        ) from None
