@@ -1,0 +1,143 @@
+"""GANSynth's input: normalised spectrograms of short sounds."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from jaxinput import counters, machine, normalizers
+from jaxinput.errors import ConfigError, DataError
+from jaxinput.example import require
+from jaxinput.normalizers import names
+from jaxinput.normalizers.base import DEFAULT_TIMEOUT, Coefficients
+from jaxinput.normalizers.fitted import Fitted, Fitting
+from jaxinput.ops.spectrogram import Array
+from jaxinput.recipes.base import Mode, Recipe, require_fields
+from jaxinput.settings import Positive, convert
+from jaxinput.source import Source
+from jaxinput.sources.index_store import progress
+from jaxinput.transforms.audio import FitAudio, SpectrogramFormat, ToSpectrogram
+from jaxinput.transforms.base import Map, RandomMap, Transform
+from jaxinput.transforms.values import Cast
+
+OnError = Literal["raise", "skip"]
+_IN_FLIGHT = 32
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Spectrogram(SpectrogramFormat, Coefficients, Fitting, Recipe):
+    """Gives `spectrograms`, [B, frames, bins or bands, 2], and `labels` if the data has any.
+
+    Attributes:
+        resample, crop_long_audio: See `transforms.FitAudio`.
+        data_normalizer: A name in `normalizers.registry`. One that needs fitting and has no table yet is
+            fitted when a training loader is made.
+        normalizer_timeout: The seconds that the other hosts wait while process 0 fits.
+    """
+
+    resample: bool = False
+    crop_long_audio: bool = False
+    data_normalizer: str = names.DEFAULT
+    normalizer_timeout: Positive = DEFAULT_TIMEOUT
+
+    spellings: ClassVar[Mapping[str, str]] = {
+        **Recipe.spellings,
+        "train_data_path": "the data that the loader is given",
+    }
+    presentation: ClassVar[frozenset[str]] = Recipe.presentation | {"train_root_dir", "normalizer_timeout"}
+
+    @property
+    def normalizer(self) -> normalizers.Normalizer:
+        """The normalizer among the training steps; `none` if it has been removed."""
+        found = (step for step in self.transforms("train") if isinstance(step, normalizers.Normalizer))
+        return next(found, normalizers.Normalizer())
+
+    def to_waves(self, spectrograms: Array) -> Array:
+        """A batch's or a model's spectrograms as sound, float32 [..., audio_length, 1], in NumPy or JAX."""
+        return self._shared(ToSpectrogram).to_waves(
+            self.normalizer.denormalize(spectrograms.astype(np.float32))
+        )
+
+    def fit_normalizer(
+        self, source: Source, *, on_error: OnError = "raise", process_index: int | None = None
+    ) -> None:
+        """Fits and stores the normalizer, unless that is done. Process 0 fits, and any others wait.
+
+        The records are spread evenly over `source`, and go through the training steps before the normalizer.
+        With `on_error="skip"`, those that cannot be read are counted and left out.
+        """
+        normalizer, on_error = self.normalizer, convert(on_error, OnError, "on_error")
+        if isinstance(normalizer, Fitted):
+            batches = self._unnormalised(source, normalizer, on_error)
+            normalizer.save_or_wait(batches, timeout=self.normalizer_timeout, process_index=process_index)
+
+    def _transforms(self, mode: Mode) -> Iterable[Transform | None]:
+        return [
+            self._shared(FitAudio),
+            self._shared(ToSpectrogram),
+            self._own_normalizer,
+            self._shared(Cast, keys=("spectrogram",)),
+        ]
+
+    def _outputs(self, mode: Mode) -> tuple[str, ...]:
+        return ("spectrograms", "labels")
+
+    def _check(self, source: Source, mode: Mode) -> None:
+        require_fields(source, ["audio"], "Spectrogram", "Give it WAV files or NSynth records.")
+        if mode == "train":
+            self.fit_normalizer(source)
+        # Now, so that workers are handed the table and a bad file is never taken for a bad record.
+        for step in self.transforms(mode):
+            if isinstance(step, normalizers.Normalizer):
+                step.load()
+
+    @functools.cached_property
+    def _own_normalizer(self) -> normalizers.Normalizer:
+        """One object for every mode, so that its file is read once."""
+        fields = dataclasses.fields(Coefficients) + dataclasses.fields(Fitting)
+        return normalizers.create(
+            self.data_normalizer, **{field.name: getattr(self, field.name) for field in fields}
+        )
+
+    def _unnormalised(self, source: Source, normalizer: Fitted, on_error: OnError) -> Iterator[np.ndarray]:
+        """Batches of one spectrogram each."""
+        steps = list(itertools.takewhile(lambda step: step.name != normalizer.name, self.transforms("train")))
+
+        def read(index: int) -> np.ndarray | None:
+            try:
+                return _spectrogram(source, index, steps)
+            except DataError as error:
+                error.at(source.locate(index) if isinstance(source, Source) else f"record {index}")
+                if on_error == "raise":
+                    raise
+                counters.count("fit_records_skipped", f"The normalizer is fitted without {error}")
+                return None
+
+        count = min(normalizer.normalizer_num_examples, len(source))
+        indices = [k * len(source) // count for k in range(count)]
+        with ThreadPoolExecutor(min(machine.usable_cores(), _IN_FLIGHT)) as pool:
+            chunks = (
+                pool.map(read, indices[start : start + _IN_FLIGHT]) for start in range(0, count, _IN_FLIGHT)
+            )
+            for found in progress(itertools.chain.from_iterable(chunks), label="Fitting", total=count):
+                if found is not None:
+                    yield found[None]
+
+
+def _spectrogram(source: Source, index: int, steps: list[Transform]) -> np.ndarray:
+    example: Any = source[index]
+    rng = np.random.default_rng(index)
+    for step in steps:
+        if isinstance(step, RandomMap):
+            example = step.random_map(example, rng)
+        elif isinstance(step, Map):
+            example = step.map(example)
+        else:
+            raise ConfigError(
+                f"The step {step.name!r} needs a loader. Fit the normalizer on a recipe without it."
+            )
+    return np.asarray(require(example, "spectrogram", "A normalizer"))
