@@ -45,7 +45,7 @@ def data_options(*, required: bool = True) -> Callable[[Command], Command]:
             "--source-option",
             multiple=True,
             metavar="KEY=VALUE",
-            help="Another option of open_source, such as class_offset=1. VALUE is JSON or text. May be repeated.",
+            help="An option of open_source, as in class_offset=1. VALUE is JSON or text. May be repeated.",
         )
         @functools.wraps(command)
         def with_data(*, data: tuple[str, ...], source_option: tuple[str, ...], **arguments: Any) -> Any:

@@ -101,7 +101,7 @@ def resolve(
         )
         raise DataError(
             f"Objects have the class id 0, which {reading}; here classes count from 1 and 0 is background. "
-            "If 0 is a real class, pass class_offset=1, for every split alike. Otherwise remove those objects.",
+            "If 0 is a real class, pass class_offset=1, for every split alike. If not, remove them.",
             where,
         )
     names = imposed if imposed is not None else {ids[key]: name for key, name in real.items() if key in ids}
@@ -117,8 +117,8 @@ def _by_number(
         offset = int(first == 1 and 0 in real)
         if offset:
             logger.warning(
-                "%s: the class %r has id 0, so every class id is shifted by one; `source.category_ids` maps them "
-                "back. Pass class_offset=1 to silence this.",
+                "%s: the class %r has id 0, so every class id is shifted by one; `source.category_ids` "
+                "maps them back. Pass class_offset=1 to silence this.",
                 where,
                 real[0],
             )
@@ -170,6 +170,6 @@ def _is_placeholder(name: str, parents: Collection[str]) -> bool:
 
 def _undeclared(key: CategoryId) -> str:
     return (
-        f"The class id {key!r} is not one of the dataset's classes. Declare it in the category list, or, if the "
-        "ids are shifted, pass class_offset=."
+        f"The class id {key!r} is not one of the dataset's classes. Declare it in the category list, or, "
+        "if the ids are shifted, pass class_offset=."
     )

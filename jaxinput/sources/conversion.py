@@ -51,7 +51,7 @@ def convert(
 
     Args:
         num_shards: By default one for every 2,048 records, and at most 4,096.
-        part: `(i, n)` makes this the i-th of n machines, from 0. Whichever finishes last completes the dataset.
+        part: `(i, n)` makes this the i-th of n machines, from 0. The last to finish completes the dataset.
         on_error: "skip" leaves unreadable records out, and logs each.
         overwrite: Replaces an earlier conversion in `output`, and allows other files to be there.
         num_threads: How many shards are written at once.
@@ -127,7 +127,8 @@ def _claim(storage: Storage, folder: str, plan: Plan, overwrite: bool) -> None:
         changed = [name for name in plan.__struct_fields__ if getattr(plan, name) != getattr(earlier, name)]
         differences = ", ".join(f"{name} was {getattr(earlier, name)!r}" for name in changed)
         raise ConfigError(
-            f"{folder} holds another conversion: its {differences}. Choose another folder, or pass --overwrite."
+            f"{folder} holds another conversion: its {differences}. "
+            "Choose another folder, or pass --overwrite."
         )
 
 

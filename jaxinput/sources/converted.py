@@ -131,7 +131,7 @@ def read_note(storage: Storage, folder: str, name: str, kind: type[T]) -> T | No
             f"This is damaged ({error}). Copy it again, or convert the dataset again.", path
         ) from None
     raise DataError(
-        f"This has format version {version}, but this jaxinput reads version {FORMAT_VERSION}. Upgrade jaxinput.",
+        f"This has format version {version}, but this jaxinput reads version {FORMAT_VERSION}. Upgrade it.",
         path,
     )
 

@@ -3,8 +3,8 @@
 An index is looked for in the cache, then beside the data, where `jaxinput index` puts it, and is otherwise
 built. Store only paths relative to the data's folder in one, so that it stays true when both are moved.
 
-The file is `_MAGIC`, the format version, the header's length, a CRC-32C of all that follows, the JSON header, and
-the columns, each starting at a multiple of 64 bytes.
+The file is `_MAGIC`, the format version, the header's length, a CRC-32C of all that follows, the JSON
+header, and the columns, each starting at a multiple of 64 bytes.
 """
 
 import contextlib
@@ -153,7 +153,7 @@ def load(
 
 @contextlib.contextmanager
 def publishing() -> Iterator[list[str]]:
-    """Builds each index that the block loads afresh, and stores it beside its data. Lists the files written."""
+    """Builds afresh each index that the block loads, and stores it beside its data. Lists the files."""
     written: list[str] = []
     token = _publishing.set(written)
     try:

@@ -4,10 +4,11 @@ A format is a module of this package with two functions, and a place in `_FORMAT
 
 `recognises(target: Target) -> bool`
     Whether the data is of this format, judged by content (`target.files(depth)`, `target.head(entry)`). It is
-    asked about data of every other format too, so it is quick, imports no optional package and does not raise.
+    asked about other formats' data too, so it is quick, imports no optional package and does not raise.
 `open(target: Target, *, split=None, images=None, ...) -> Source`
-    Its keyword-only parameters are the format's options, and only those that the user gave are passed, so leave
-    out what does not apply. With `format=` it is called without `recognises`, and must then say what is missing.
+    Its keyword-only parameters are the format's options, and only those that the user gave are passed, so
+    leave out what does not apply. With `format=` it is called without `recognises`, and must then say what is
+    missing.
 """
 
 import difflib
@@ -81,7 +82,7 @@ def _known(format: str) -> str:
 
 def _module(name: str) -> ModuleType:
     module = f"jaxinput.sources.{name}"
-    return importlib.util.find_spec(module) and importlib.import_module(module)  # type: ignore[return-value]
+    return importlib.util.find_spec(module) and importlib.import_module(module)
 
 
 def _recognise(target: Target) -> str:
@@ -99,7 +100,7 @@ def _recognise(target: Target) -> str:
         raise DataError("This is empty. Check the path, and that the copy or download finished.", target.name)
     raise DataError(
         f"This is in no format that jaxinput recognises ({', '.join(_NAMES)}); {files[0].name} starts with "
-        f"{target.head(files[0])[:16]!r}. Unpack it if it is an archive, or pass format= to learn what is amiss.",
+        f"{target.head(files[0])[:16]!r}. Unpack it if it is an archive, or pass format= to learn more.",
         target.name,
     )
 

@@ -18,8 +18,8 @@ def orient(
 ) -> tuple[int, tuple[int, int]]:
     """The orientation to apply to an encoded image (1 for none), and its height and width after that.
 
-    With `exif="auto"` the `annotated` height and width decide where they tell, which is for a quarter turn of an
-    image that is not square. Otherwise a `loose` image file is turned, and one inside a record is not.
+    With `exif="auto"` the `annotated` height and width decide where they tell, which is for a quarter turn
+    of an image that is not square. Otherwise a `loose` image file is turned, and one inside a record is not.
     """
     height, width = stored = codecs.image_size(data)
     turned = height != width and annotated == (width, height)

@@ -339,8 +339,8 @@ def _retried(path: str, attempt: Callable[[], T]) -> T:
             delay = next(delays, None)
             if delay is None:
                 raise StorageError(
-                    f"Storage failed {len(RETRY_DELAYS) + 1} times on {path}: {type(error).__name__}: {error}. "
-                    "Check the connection or the mount, then resume from the last checkpoint."
+                    f"Storage failed {len(RETRY_DELAYS) + 1} times on {path}: {type(error).__name__}: "
+                    f"{error}. Check the connection or the mount, then resume from the last checkpoint."
                 ) from error
             time.sleep(delay * random.SystemRandom().uniform(0.5, 1.5))
 

@@ -1,4 +1,4 @@
-"""Datasets that TensorFlow Datasets has prepared. Their records are read directly, so TFDS is never imported."""
+"""Datasets that TensorFlow Datasets has prepared. Their records are read directly, without TFDS."""
 
 import dataclasses
 import fnmatch
@@ -57,8 +57,8 @@ def locate(path: Any, data_dir: PathLike | None, storage: Storage) -> Any:
     if data_dir is None and not match[2] and match[1].partition("/")[0] not in _WELL_KNOWN:
         return path
     raise DataError(
-        f"{path} does not exist, and is not a dataset that TFDS has prepared in {root}. Nothing is downloaded: "
-        "check the path, pass data_dir=, or prepare the dataset with TFDS first."
+        f"{path} does not exist, and is not a dataset that TFDS has prepared in {root}. Nothing is "
+        "downloaded: check the path, pass data_dir=, or prepare the dataset with TFDS first."
     )
 
 
@@ -133,7 +133,7 @@ def open(
 
 
 def _own_ids(info: Info, num_classes: int) -> Sequence[int] | None:
-    """The category id that each label stands for, where TFDS has renumbered a dataset that is scored by id."""
+    """The category id of each label, where TFDS has renumbered a dataset that is scored by id."""
     if info.name == "coco" and num_classes == len(_COCO_IDS):
         return _COCO_IDS
     return range(1, num_classes + 1) if info.name == "lvis" else None
@@ -156,7 +156,8 @@ def _select(target: Target, split: str | None) -> _Selection:
     if split is None and len(splits) > 1:
         raise DataError(f"This holds the splits {', '.join(splits)}. Pass one as split=.", folder)
     lengths = {name: part.shard_lengths for name, part in splits.items()}
-    terms = tfds_splits.select(next(iter(splits)) if split is None else split, lengths)
+    whole = [(name, 0, sum(counts)) for name, counts in lengths.items()]
+    terms = whole if split is None else tfds_splits.select(split, lengths)
     entries, counts, firsts = [], [], {}
     for name in dict.fromkeys(name for name, _, _ in terms):
         firsts[name] = sum(counts)
@@ -170,7 +171,7 @@ def _shards(target: Target, folder: str, info: Info, split: tfds_metadata.Split)
     formats = [name for name in (info.file_format, *info.alternative_file_formats) if name in _FILE_FORMATS]
     if not formats:
         raise DataError(
-            f"This is stored as {info.file_format!r}. Prepare it with file_format='array_record' or 'tfrecord'.",
+            f"This is stored as {info.file_format!r}. Prepare it with file_format='array_record'.",
             folder,
         )
     wanted = [paths.join(folder, name) for name in info.shard_names(split, formats[0])]

@@ -46,7 +46,8 @@ def read_info(storage: Storage, folder: str) -> Info:
         raise DataError(
             f"This is not valid TFDS metadata: {error}. Prepare the dataset again.", path
         ) from None
-    if not info.splits or any(length < 0 for split in info.splits for length in split.shard_lengths):
+    lengths = [length for split in info.splits for length in split.shard_lengths]
+    if not any(lengths) or min(lengths) < 0:
         raise DataError("This lists no usable splits. Prepare the dataset again.", path)
     return info
 

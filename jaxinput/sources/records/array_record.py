@@ -1,15 +1,15 @@
 """ArrayRecord files, read by offset.
 
 The array_record library reads each file once, for the index, and verifies its hashes. It cannot be the reader
-for training: it opens no fsspec URL, and keeps a descriptor for every shard. So the index also notes where each
-record's chunk lies in the file (the container is Riegeli), and a checksum of the record, and a record is then
-one ranged read.
+for training: it opens no fsspec URL, and keeps a descriptor for every shard. So the index also notes where
+each record's chunk lies in the file (the container is Riegeli), and a checksum of the record, and a record is
+then one ranged read.
 """
 
 import contextlib
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any, BinaryIO
 
 import cramjam
@@ -17,13 +17,14 @@ import numpy as np
 
 from jaxinput.errors import DataError
 from jaxinput.sources.records import tfrecord
-from jaxinput.sources.records.tfrecord import UNKNOWN_CHECKSUM, Frame
+from jaxinput.sources.records.tfrecord import Frame
 
 _SIGNATURE = bytes.fromhex("83af70d10d884a3f0000000000000000")
 _BLOCK, _BLOCK_HEADER = 1 << 16, 24
 # A hash, the data's size, a hash, the chunk's type with the record count above it, and the decoded size.
 _CHUNK_HEADER = struct.Struct("<8xQ8xQQ")
 _FIRST_CHUNK = 64
+_NO_CHECKSUM = -1
 _ONE_PLAIN_RECORD = 1 << 8 | ord("r")
 _DECOMPRESSORS = {
     ord("z"): cramjam.zstd.decompress_into,
@@ -51,33 +52,44 @@ def chunk_spans(local: str) -> list[tuple[int, int]] | None:
         return spans if _chunk_header(file, start)[1] & 0xFF == ord("r") else None  # The footer comes next.
 
 
-def frames(local: str, spans: list[tuple[int, int]] | None) -> Iterator[Frame]:
+def frames(local: str, spans: list[tuple[int, int]]) -> Generator[Frame, None, None]:
     """The records of a local file. A damaged one has no payload, and a checksum that nothing matches."""
     with _reader(local) as reader:
-        for number in range(reader.num_records()):
-            offset, length = spans[number] if spans else (0, 0)
+        for number, (offset, length) in enumerate(spans):
             try:
-                reader.seek(number)
-                payload = reader.read()
+                (record,) = reader.read([number])
             except RuntimeError:
-                yield Frame(offset, length, UNKNOWN_CHECKSUM, b"")
+                yield Frame(offset, length, _NO_CHECKSUM, b"")
             else:
-                yield Frame(offset, length, tfrecord.checksum(payload), payload)
+                yield Frame(offset, length, tfrecord.checksum(record), record)
+
+
+def in_order(local: str) -> Iterator[bytes]:
+    """The records of a local file, however they are grouped."""
+    with _reader(local) as reader:
+        for number in range(reader.num_records()):
+            try:
+                record = reader.read()
+            except RuntimeError as error:
+                cause = f"The file is damaged ({error}). Copy or write it again."
+                raise DataError(f"From record {number} on: {cause}") from None
+            tfrecord.check_length(len(record))
+            yield record
 
 
 def payload(raw: bytes, offset: int) -> bytes:
     """The record in the chunk that was read at `offset`; empty if the chunk makes no sense."""
-    chunk = _without_block_headers(raw, offset)
+    head = _without_block_headers(raw[:256], offset)
     try:
-        size = _CHUNK_HEADER.unpack_from(chunk)[2]
-        compression = chunk[_CHUNK_HEADER.size]
-        sizes_length, start = _varint(chunk, _CHUNK_HEADER.size + 1)
+        size, compression = _CHUNK_HEADER.unpack_from(head)[2], head[_CHUNK_HEADER.size]
+        sizes_length, position = _varint(head, _CHUNK_HEADER.size + 1)
+        start = _end(offset, position + sizes_length)
+        values = _without_block_headers(memoryview(raw)[start - offset :], start)
         if not compression:
-            return chunk[start + sizes_length :]
+            return values
         tfrecord.check_length(size)
-        _, start = _varint(chunk, start + sizes_length)
-        record = np.empty(size, np.uint8)
-        return record[: _DECOMPRESSORS[compression](memoryview(chunk)[start:], record)].tobytes()
+        record, stream = np.empty(size, np.uint8), memoryview(values)[_varint(values, 0)[1] :]
+        return record[: _DECOMPRESSORS[compression](stream, record)].tobytes()
     except (struct.error, LookupError, DataError, cramjam.DecompressionError):
         return b""
 
@@ -112,10 +124,10 @@ def _end(start: int, length: int) -> int:
     return start + length + _BLOCK_HEADER * ((length + (start + usable - 1) % _BLOCK) // usable)
 
 
-def _without_block_headers(raw: bytes, offset: int) -> bytes:
+def _without_block_headers(raw: bytes | memoryview, offset: int) -> bytes:
     view, first = memoryview(raw), -offset % _BLOCK
     blocks = [view[start + _BLOCK_HEADER : start + _BLOCK] for start in range(first, len(raw), _BLOCK)]
-    return b"".join([view[:first], *blocks]) if blocks else raw
+    return b"".join([view[:first], *blocks])
 
 
 def _varint(data: bytes, position: int) -> tuple[int, int]:

@@ -8,6 +8,7 @@ from jaxinput.errors import DataError
 from jaxinput.sources import classes
 from jaxinput.sources.classes import ClassMap, ClassNames
 from jaxinput.sources.index_store import Index
+from jaxinput.sources.records.indexing import NO_LABEL
 from jaxinput.sources.records.label_map import LabelMap
 
 _LABELS_FROM_ONE = "image/class/label"
@@ -22,13 +23,13 @@ def resolve(
     class_offset: int | None = None,
     class_names: ClassNames | None = None,
 ) -> tuple[ClassMap, ClassMap]:
-    """The maps for `classes` and for `label`. The arguments go to the first, unless the records have no objects."""
+    """The maps for `classes` and for `label`. The arguments go to `classes` if the records have objects."""
     facts = index.metadata
     label_offset = -1 if facts["keys"].get("label") == _LABELS_FROM_ONE else 0
     if "label" in facts["fields"] and "boxes" not in facts["fields"]:
         if class_offset is None and label_offset and 0 in facts["labels"]:
             raise DataError(
-                f"Records have the label 0, but {_LABELS_FROM_ONE!r} counts from 1, as in ImageNet's records. "
+                f"Records have the label 0, but {_LABELS_FROM_ONE!r} counts from 1, as in ImageNet. "
                 "If these labels count from 0, pass class_offset=0, for every split alike.",
                 where,
             )
@@ -44,10 +45,9 @@ def resolve(
         declared = _as_stored(label_map, texts, class_offset, where)
     if class_offset is None and facts["keys"].get("classes", "").endswith("objects/label"):
         class_offset = 1  # TFDS counts from 0.
-    return (
-        _resolve(declared, texts, facts["classes"], where, class_offset, class_names, 1),
-        classes.resolve({}, where=where, used=facts["labels"], class_offset=label_offset, first=0),
-    )
+    labels = classes.resolve({}, where=where, used=facts["labels"], class_offset=label_offset, first=0)
+    labels.pipeline_ids.setdefault(0, NO_LABEL)  # Where labels count from 1, 0 is background.
+    return _resolve(declared, texts, facts["classes"], where, class_offset, class_names, 1), labels
 
 
 def _resolve(
@@ -59,10 +59,10 @@ def _resolve(
     class_names: ClassNames | None,
     first: int,
 ) -> ClassMap:
-    # Names that records spell out are those of the ids that occur, so they may name ids but never decide them.
+    # Records spell out only the classes that occur, so their texts may name ids but never decide them.
     listed = declared or (texts if class_names is not None else {})
     found = classes.resolve(
-        dict(listed.items()),
+        listed,
         where=where,
         used=used,
         class_offset=offset,
@@ -92,8 +92,8 @@ def _as_stored(
     if direct < len(texts):
         key, text = next(pair for pair in texts.items() if pair not in label_map.spellings)
         logger.warning(
-            "%s: records call class %d %r, but %s calls it %r. The label map is followed; pass label_map= for "
-            "another, or label_map=False for none.",
+            "%s: records call class %d %r, but %s calls it %r. The label map is followed; "
+            "pass label_map= for another, or label_map=False for none.",
             *(where, key, text, label_map.path, label_map.names.get(key)),
         )
     return label_map.names

@@ -65,8 +65,8 @@ def open(
     facts = records.index.metadata
     if not facts["keys"]:
         logger.warning(
-            "%s: no image or sound was found, so examples hold the features as stored: %s. If one is an image, "
-            "name it, as in keys={'image': ...}.",
+            "%s: no image or sound was found, so examples hold the features as stored: %s. "
+            "If one is an image, name it, as in keys={'image': ...}.",
             *(target.name, ", ".join(facts["fields"])),
         )
     if label_map is None:
@@ -140,7 +140,7 @@ def _in_split(entries: list[Entry], split: str | None, target: Target) -> list[E
         chosen = [entry for entry in entries if word.search(names[entry])]
     if not chosen:
         advice = f"The splits are: {', '.join(offered)}." if offered else "Leave split= out."
-        raise DataError(f"No record file's name mentions the split {split!r}. {advice}", target.name)
+        raise ConfigError(f"No record file in {target.name} is named for the split {split!r}. {advice}")
     return chosen
 
 
@@ -150,7 +150,7 @@ def _split_of(name: str) -> str | None:
 
 
 def _check_shards(entries: Sequence[Entry], target: Target) -> None:
-    """Files called "-00003-of-00008" say how many there are. Naming a few is a choice; a gap in a folder is not."""
+    """Shards' names say how many there are. Naming a few is a choice; a gap in a folder is not."""
     sets = collections.defaultdict(set)
     for entry in entries:
         if match := _SHARD.fullmatch(entry.path):
@@ -158,7 +158,8 @@ def _check_shards(entries: Sequence[Entry], target: Target) -> None:
     for (stem, total, suffix), present in sets.items():
         if len(present) < int(total):
             missing = next(number for number in range(len(present) + 1) if number not in present)
-            problem = f"only {len(present)} of {int(total)} shards, without {stem}-{missing:0{len(total)}}-of-{total}{suffix}"
+            name = f"{stem}-{missing:0{len(total)}}-of-{total}{suffix}"
+            problem = f"only {len(present)} of {int(total)} shards, without {name}"
             if target.folder:
                 raise DataError(
                     f"There are {problem}. Finish the copy, or name the files by a pattern.", target.name

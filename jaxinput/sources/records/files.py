@@ -1,7 +1,7 @@
 """One record file of any kind: scanned from start to end once, then read by offset.
 
-A file without cheap random access (GZIP, ZLIB, or an ArrayRecord whose records are stored in groups) is unpacked
-once into the cache, as a plain TFRecord, and that copy is read instead.
+A file without cheap random access (GZIP, ZLIB, or an ArrayRecord whose records are stored in groups) is
+unpacked once into the cache, as a plain TFRecord, and that copy is read instead.
 """
 
 import contextlib
@@ -77,21 +77,22 @@ def read(storage: Storage, path: str, kind: str, offset: int, length: int, check
         data = array_record.payload(data, offset)
     if tfrecord.checksum(data) != checksum:
         raise DataError(
-            "The record's checksum is wrong, so it is damaged. Copy or write the file again, or leave the record "
-            "out with on_error='skip'. If the file was changed on purpose, run `jaxinput index` again."
+            "The record's checksum is wrong, so it is damaged. Copy or write the file again, or leave the "
+            "record out with on_error='skip'. If the file was changed on purpose, run `jaxinput index` again."
         )
     return data
 
 
 def _unpack(storage: Storage, entry: Entry, kind: str, path: str) -> None:
     with contextlib.ExitStack() as stack:
-        records: Iterable[Frame]
         if kind == GROUPED:
-            records = array_record.frames(stack.enter_context(_local_copy(storage, entry)), None)
+            records = array_record.in_order(stack.enter_context(_local_copy(storage, entry)))
+            stored: Iterable[bytes] = map(tfrecord.framed, records)
         else:
-            records = tfrecord.frames(tfrecord.decompressed(storage.chunks(entry)), entry.path)
+            frames = tfrecord.frames(tfrecord.decompressed(storage.chunks(entry)), entry.path)
+            stored = (tfrecord.framed(frame.payload, frame.checksum) for frame in frames)
         with paths.replacing(path) as partial, open(partial, "wb") as file:
-            file.writelines(tfrecord.framed(record.payload, record.checksum) for record in records)
+            file.writelines(stored)
 
 
 @contextlib.contextmanager

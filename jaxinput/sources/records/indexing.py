@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from jaxinput import machine
-from jaxinput.errors import DataError
+from jaxinput.errors import ConfigError, DataError
 from jaxinput.ops import boxes
 from jaxinput.source import numeric_ids
 from jaxinput.sources import index_store
@@ -29,7 +29,7 @@ from jaxinput.sources.storage import Entry, Storage
 
 NO_LABEL = -1
 _DECIMAL = re.compile(r"0|-?[1-9][0-9]{0,30}")
-_PEEKED_RECORDS = 32
+_SAMPLED_RECORDS, _SAMPLED_BYTES = 32, 4 << 20
 
 
 def load(
@@ -43,9 +43,10 @@ def load(
 
     def build() -> tuple[Columns, dict[str, Any]]:
         if keys is None:
-            return _build(storage, entries, None)
-        chosen = keys if exact else layouts.choose_keys(_first_features(storage, entries), keys)
-        return _build(storage, entries, Layout({role: key for role, key in chosen.items() if key}, exif))
+            return _build(storage, entries, None, {})
+        chosen = keys if exact else layouts.choose_keys(_sample(storage, entries), keys)
+        layout = Layout({role: key for role, key in chosen.items() if key}, exif)
+        return _build(storage, entries, layout, {} if exact else keys)
 
     root = paths.common_folder(entry.path for entry in entries)
     settings = None if keys is None else [sorted(keys.items()), exif, exact]
@@ -59,6 +60,8 @@ class _Facts:
     """What the records of one file hold."""
 
     kind: str
+    #: The keys that the user named and no record has had yet; shared by all files.
+    unseen: set[str]
     frames: array.array = dataclasses.field(default_factory=lambda: array.array("q"))
     classes: array.array = dataclasses.field(default_factory=lambda: array.array("q"))
     #: For each record: its usable boxes, its objects and its label.
@@ -74,6 +77,7 @@ class _Facts:
         with contextlib.suppress(DataError):
             if layout is not None and tfrecord.checksum(frame.payload) == frame.checksum:
                 features = Features(frame.payload)
+                self.unseen -= {key for key in list(self.unseen) if key in features}
                 identity = layout.identify(features)
                 geometry, numbers = self._measure(features, layout)
         self.frames.extend((file, frame.offset, frame.length, frame.checksum, *(geometry or (0, 0, 1))))
@@ -104,34 +108,42 @@ def _note_texts(known: dict[int, str], ids: Sequence[int], texts: Sequence[str])
         known.update({key: text for key, text in zip(ids, texts, strict=True) if text and key not in known})
 
 
-def _first_features(storage: Storage, entries: Sequence[Entry]) -> Features:
-    """The first intact record, from which the keys are chosen."""
+def _sample(storage: Storage, entries: Sequence[Entry]) -> Features:
+    """Of the first intact records, the one with the most keys."""
     failure = None
     for entry in entries:
+        found = []
         with files.scanning(storage, entry) as (_, frames):
-            for number, frame in zip(range(_PEEKED_RECORDS), frames, strict=False):
+            for number, frame in enumerate(frames):
                 try:
-                    if tfrecord.checksum(frame.payload) != frame.checksum:
-                        raise DataError("The record's checksum is wrong. Copy or write the file again.")
-                    features = Features(frame.payload)
-                    if not list(features):
-                        raise DataError(
-                            "The record has no tf.Example features. Pass parse= to read it yourself."
-                        )
-                    return features
+                    found.append(_features(frame))
                 except DataError as error:
                     failure = failure or error.at(f"{entry.path}, record {number}")
+                if number >= _SAMPLED_RECORDS or (found and frame.offset + frame.length > _SAMPLED_BYTES):
+                    break
+        if found:
+            return max(found, key=lambda features: len(list(features)))
     raise failure or DataError("There are no records. Check that writing finished.", entries[0].path)
 
 
+def _features(frame: tfrecord.Frame) -> Features:
+    if tfrecord.checksum(frame.payload) != frame.checksum:
+        raise DataError("The record's checksum is wrong. Copy or write the file again.")
+    features = Features(frame.payload)
+    if not list(features):
+        raise DataError("The record has no tf.Example features. Pass parse= to read it yourself.")
+    return features
+
+
 def _build(
-    storage: Storage, entries: Sequence[Entry], layout: Layout | None
+    storage: Storage, entries: Sequence[Entry], layout: Layout | None, given: Mapping[str, str | None]
 ) -> tuple[Columns, dict[str, Any]]:
+    unseen = {key for key in given.values() if key}
     stopped = threading.Event()
 
     def scan(file: int, advance: Callable[[int], Any]) -> _Facts:
         with files.scanning(storage, entries[file]) as (kind, frames):
-            facts = _Facts(kind)
+            facts = _Facts(kind, unseen)
             for frame in frames:
                 if stopped.is_set():
                     break
@@ -147,6 +159,8 @@ def _build(
         finally:
             stopped.set()
             pool.shutdown(cancel_futures=True)
+    if unseen:
+        raise ConfigError(f"keys names {min(unseen)!r}, which no record has. Check its spelling.")
     return _merged(scans, layout)
 
 
@@ -183,7 +197,7 @@ def _merged(scans: Sequence[_Facts], layout: Layout | None) -> tuple[Columns, di
 
 
 def _id_columns(ids: list[int | str | None], exact: bool) -> dict[str, np.ndarray]:
-    """`ids` holds "i" or "s", for an integer or a string, and the text; nothing for a record without an id."""
+    """`ids` holds "i" (integer) or "s" (string) and the id's text; nothing for a record without an id."""
     known = [identity for identity in ids if identity is not None]
     if not known:
         return {}

@@ -50,7 +50,7 @@ def read(storage: Storage, path: str) -> LabelMap:
 
 
 def find(storage: Storage, candidates: Sequence[Entry], texts: Mapping[int, str]) -> LabelMap | None:
-    """The label map among the files of a folder. Of several, the one that fits the records' class names best."""
+    """The label map among a folder's files. Of several, the one that fits the records' class names best."""
     named = {entry.path: _text(storage, entry.path) for entry in candidates if _may_be_one(entry)}
     maps = [_parse(text, path) for path, text in named.items() if _ITEM.search(text)]
     best = max((found.agreement(texts) for found in maps), default=0)

@@ -64,12 +64,12 @@ def checked_keys(keys: Mapping[str, str | None] | None) -> dict[str, str | None]
 
 
 def choose_keys(first: Features, given: Mapping[str, str | None]) -> dict[str, str]:
-    """Each role's key, judged from a dataset's first record. `given` overrides, and None turns a role off."""
+    """Each role's key, judged from one of a dataset's first records. `given` overrides, and None turns a role off."""
     for name, key in given.items():
-        if key is not None and key not in first and (name in ("image", "audio") or name not in KEYS):
+        if key is not None and key not in first and name in ("image", "audio"):
             close = difflib.get_close_matches(key, list(first), n=1)
-            advice = f"Did you mean {close[0]!r}?" if close else f"It has: {', '.join(first)}."
-            raise ConfigError(f"keys maps {name!r} to {key!r}, which the first record lacks. {advice}")
+            advice = f"Did you mean {close[0]!r}?" if close else f"They have: {', '.join(first)}."
+            raise ConfigError(f"keys maps {name!r} to {key!r}, which the records lack. {advice}")
     keys = {
         role: next((key for key in options if key in first), options[0]) for role, options in KEYS.items()
     }
@@ -206,8 +206,8 @@ class Layout:
         values = features.values(self.keys.get(role), kind)
         if len(values) != count * each and (values or not optional):
             raise DataError(
-                f"{self.keys.get(role, role)!r} has {len(values)} values, but {self.keys.get('classes')!r} has "
-                f"{count}. Every object needs a class and a box; fix the writer, or name other keys with keys=."
+                f"{self.keys.get(role, role)!r} has {len(values)} values, but {self.keys.get('classes')!r} "
+                f"has {count}. Every object needs a class and a box; fix the writer, or see keys=."
             )
         return values[:] if values else []
 

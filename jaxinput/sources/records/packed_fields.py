@@ -17,8 +17,8 @@ def pack(fields: Example) -> bytes:
     for key, value in fields.items():
         if not _storable(value):
             raise DataError(
-                f"The field {key!r} is a {type(value).__name__}, which cannot be stored. Use arrays of numbers, "
-                "numbers, strings, bytes, and lists or dicts of those."
+                f"The field {key!r} is a {type(value).__name__}, which cannot be stored. Use numbers, "
+                "arrays of them, strings, bytes, and lists or dicts of those."
             )
     return msgspec.msgpack.encode(fields, enc_hook=_from_numpy)
 

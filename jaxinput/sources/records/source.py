@@ -66,7 +66,7 @@ class Records:
         return f"{self._names[file]}, record {row - self.index['starts'][file]}"
 
     def fingerprint(self, *settings: Any) -> str:
-        """From the records' checksums alone, so it survives renaming, resharding and compressing the files."""
+        """From the records' checksums alone, so it survives renaming, resharding and compressing."""
         checksums = self.column(self.index["frames"][:, 3]).tobytes()
         return hashlib.sha256(checksums + json.dumps(settings).encode()).hexdigest()[:20]
 
@@ -91,9 +91,12 @@ class ExampleSource(_RecordSource):
         self._layout, self._classes, self._labels = layout, classes, labels
         self._index = records.index
         fields = set(self._index.metadata["fields"]) - {"orientation"}
-        if "label" not in fields and "image" in fields and layout.keys.get("image") == "image/encoded":
-            if "packed" not in layout.keys:
-                fields |= {"boxes", "classes"}  # To detection readers, no keys for objects means no objects.
+        if (
+            "label" not in fields
+            and layout.keys.get("image") == "image/encoded"
+            and "packed" not in layout.keys
+        ):
+            fields |= {"boxes", "classes"}  # To detection readers, no keys for objects means no objects.
         self._fields = frozenset(fields)
         self._filled = self._fields & _DEFAULTS.keys() if layout.keys else frozenset()
         named = classes if "boxes" in fields else labels

@@ -68,7 +68,7 @@ class Features:
         feature = self._map[key]
         values = getattr(feature, kind).value
         if not values and (found := feature.WhichOneof("kind")) and getattr(feature, found).value:
-            raise DataError(f"{key!r} must be a {kind}, but is a {found}. Fix the writer, or see keys=.")
+            raise DataError(f"{key!r} must be of type {kind}, but is {found}. Fix the writer, or see keys=.")
         return values
 
     def one(self, key: str | None, kind: str) -> Any:

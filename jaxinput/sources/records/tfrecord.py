@@ -13,8 +13,6 @@ _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
 _PIECE_BYTES = 4 << 20
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
-#: A checksum that no payload has.
-UNKNOWN_CHECKSUM = -1
 
 
 class Frame(NamedTuple):
@@ -35,7 +33,7 @@ def checksum(data: bytes) -> int:
 def framed(payload: bytes, payload_checksum: int | None = None) -> bytes:
     """A record as it is stored."""
     header = _HEADER.pack(len(payload), checksum(len(payload).to_bytes(8, "little")))
-    footer = checksum(payload) if payload_checksum is None else payload_checksum & 0xFFFFFFFF
+    footer = checksum(payload) if payload_checksum is None else payload_checksum
     return b"".join((header, payload, _FOOTER.pack(footer)))
 
 
@@ -100,7 +98,7 @@ def frames(pieces: Iterable[bytes], path: str) -> Iterator[Frame]:
 def check_length(length: int) -> None:
     if length > MAX_RECORD_BYTES:
         raise DataError(
-            f"The record has {length:,} bytes, past the limit of {MAX_RECORD_BYTES:,}. Store smaller examples."
+            f"The record has {length:,} bytes, past the limit of {MAX_RECORD_BYTES:,}. Store less in one."
         )
 
 

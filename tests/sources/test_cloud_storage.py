@@ -1,0 +1,103 @@
+"""gs:// through the real client, against an emulator."""
+
+import gzip
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from jaxinput import DataError, StorageError, open_source
+from jaxinput.sources import index_store
+from jaxinput.sources import storage as paths
+from jaxinput.sources.conversion import convert
+from jaxinput.sources.records import indexing
+from tests.sources.records import assert_same_example, numbered, write_array_record, write_tfrecord
+
+
+@pytest.fixture
+def cloud(monkeypatch):
+    # Otherwise gcsfs asks Google, not the emulator, what kind of bucket this is.
+    monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
+    gcsfs = pytest.importorskip("gcsfs")
+    assert gcsfs.GCSFileSystem is gcsfs.core.GCSFileSystem
+    monkeypatch.setattr(paths, "RETRY_DELAYS", (0, 0, 0))
+    monkeypatch.setattr(gcsfs.retry, "is_retriable", lambda error: False)  # Leaves the retrying to us.
+    with pytest.importorskip("tests.sources.emulator").running() as emulator:
+        yield emulator
+
+
+def upload(cloud, local, name):
+    paths.Storage(cloud.options).upload(str(local), f"gs://bucket/{name}")
+
+
+@pytest.fixture
+def source(cloud, tmp_path):
+    upload(cloud, write_tfrecord(tmp_path / "a", numbered(24)), "data/a.tfrecord")
+    return open_source("gs://bucket/data", storage_options=cloud.options)
+
+
+@pytest.mark.parametrize("write", [write_tfrecord, write_array_record])
+def test_a_record_is_one_ranged_read(cloud, tmp_path, write):
+    records = numbered(4)
+    for number in range(2):
+        upload(cloud, write(tmp_path / f"train-{number}", records[2 * number :][:2]), f"data/train-{number}")
+    paths.Storage(cloud.options).write("gs://bucket/data/map.pbtxt", b"item { id: 4 name: 'cat' }")
+    source = pickle.loads(
+        pickle.dumps(open_source("gs://bucket/data/train-*", storage_options=cloud.options))
+    )
+    local = open_source(tmp_path)
+    cloud.downloads.clear()
+    assert_same_example(source[3], local[3])
+    ((path, span),) = cloud.downloads
+    first, last = map(int, span.removeprefix("bytes=").split("-"))
+    assert "train-1" in path
+    assert 0 < last - first - len(records[3]["image/encoded"]) < 400
+    assert (source.remote, source.class_names) == (True, {4: "cat"})
+    assert source.locate(3) == "gs://bucket/data/train-1, record 1"
+
+
+def test_many_slow_reads_are_in_flight_at_once(cloud, source):
+    cloud.delay, cloud.barrier = 0.05, threading.Barrier(24)  # No read is answered until all have arrived.
+    with ThreadPoolExecutor(24) as pool:
+        assert list(pool.map(lambda index: source[index]["classes"][0], range(24))) == list(range(1, 25))
+
+
+def test_a_passing_failure_is_retried(cloud, source):
+    cloud.failures += [503, "drop", 429]
+    assert source[5]["classes"].tolist() == [6]
+    assert not cloud.failures
+
+
+@pytest.mark.parametrize(
+    ("status", "tries", "message"), [(503, 4, "failed 4 times"), (403, 1, "permissions")]
+)
+def test_a_lasting_failure_is_no_data_error(cloud, source, status, tries, message):
+    cloud.failures += [status] * 10
+    with pytest.raises(StorageError, match=message):
+        source[0]
+    assert len(cloud.failures) == 10 - tries
+
+
+def test_a_missing_object(cloud, source):
+    with pytest.raises(DataError, match="gs://bucket/data/b.tfrecord does not exist"):
+        open_source("gs://bucket/data/b.tfrecord", storage_options=cloud.options)
+
+
+def test_a_compressed_file_is_read_from_the_cache(cloud, tmp_path):
+    content = gzip.compress(write_tfrecord(tmp_path / "a", numbered(2)).read_bytes())
+    paths.Storage(cloud.options).write("gs://bucket/packed", content)
+    source = open_source("gs://bucket/packed", storage_options=cloud.options)
+    cloud.downloads.clear()
+    assert (source[1]["classes"].tolist(), source.remote, cloud.downloads) == ([2], False, [])
+
+
+def test_converting_and_indexing_in_a_bucket(cloud, source, tmp_path, monkeypatch):
+    convert(source, "gs://bucket/converted", num_shards=2, storage_options=cloud.options)
+    index_store.publish(lambda: open_source("gs://bucket/data", storage_options=cloud.options))
+    monkeypatch.setenv("JAXINPUT_CACHE", str(tmp_path / "another host"))
+    monkeypatch.setattr(indexing, "_build", None)
+    for folder in ("converted", "data"):
+        assert_same_example(
+            open_source(f"gs://bucket/{folder}", storage_options=cloud.options)[23], source[23]
+        )

@@ -1,0 +1,56 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from jaxinput import DataError, open_source
+from jaxinput.errors import ConfigError
+from tests.sources.records import numbered, picture, write_tfrecord
+
+
+@pytest.fixture
+def path(tmp_path):
+    return write_tfrecord(tmp_path / "data[1].tfrecord", numbered(2))
+
+
+def test_paths_that_lead_nowhere(tmp_path, path):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "data.zip").write_bytes(b"PK\x03\x04")
+    for given, message in {
+        tmp_path / "data[1].tfrecords.x": "No file matches",
+        tmp_path / "data.zi": "does not exist. Did you mean .*data.zip",
+        tmp_path / "empty": "empty: This is empty",
+        tmp_path / "data.zip": "no format that jaxinput recognises.*Unpack it",
+    }.items():
+        with pytest.raises(DataError, match=message):
+            open_source(given)
+    for given in ("", [], 3):
+        with pytest.raises(ConfigError, match="path"):
+            open_source(given)
+
+
+def test_options_that_do_not_exist(path):
+    with pytest.raises(ConfigError, match="no option 'class_ofset'. Did you mean 'class_offset'"):
+        open_source(path, class_ofset=1)
+    with pytest.raises(ConfigError, match="no option 'images'"):
+        open_source(path, images="folder")
+    with pytest.raises(ConfigError, match="Unknown format 'csv'. The formats are: .*coco"):
+        open_source(path, format="csv")
+
+
+def test_a_folder_of_two_formats_asks_which(tmp_path, path):
+    (tmp_path / "a.jpg").write_bytes(picture())
+    coco = {"images": [{"id": 1, "file_name": "a.jpg"}], "annotations": [], "categories": []}
+    (tmp_path / "annotations.json").write_text(json.dumps(coco))
+    with pytest.raises(DataError, match="format='records' or format='coco'"):
+        open_source(tmp_path)
+    assert [len(open_source(tmp_path, format=name)) for name in ("records", "tfrecord", "coco")] == [2, 2, 1]
+
+
+def test_reading_records_imports_no_framework(path):
+    program = (
+        "import jaxinput, sys; jaxinput.open_source(sys.argv[1])[0];"
+        "print({'tensorflow', 'tensorflow_datasets', 'torch', 'jax'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program, path], text=True) == "set()\n"

@@ -1,0 +1,105 @@
+import errno
+import os
+import pickle
+
+import pytest
+
+from jaxinput import DataError, StorageError
+from jaxinput.errors import ConfigError
+from jaxinput.sources import storage as paths
+from jaxinput.sources.storage import Storage
+
+
+@pytest.fixture(params=["local", "memory"])
+def root(request, tmp_path):
+    folder = str(tmp_path) if request.param == "local" else f"memory://bucket{tmp_path}"
+    for name in ("b.txt", "a.txt", ".hidden", "sub/c.txt", "__MACOSX/d.txt"):
+        Storage().write(f"{folder}/{name}", name.encode())
+    return folder
+
+
+def test_reading(root):
+    storage = pickle.loads(pickle.dumps(Storage()))
+    assert storage.read(f"{root}/a.txt") == b"a.txt"
+    assert [storage.read_range(f"{root}/a.txt", start, 3, keep_open=True) for start in (1, 4, 9)] == [
+        b".tx",
+        b"t",
+        b"",
+    ]
+    assert list(storage.chunks(storage.stat(f"{root}/a.txt"), 3)) == [b"a.t", b"xt"]
+    with pytest.raises(DataError, match="larger than the limit of 4 bytes"):
+        storage.read(f"{root}/a.txt", limit=4)
+    with pytest.raises(DataError, match="z.txt does not exist"):
+        storage.read(f"{root}/z.txt")
+
+
+def test_listing(root):
+    storage = Storage()
+    assert [(e.name, e.is_dir) for e in storage.listdir(root)] == [
+        ("a.txt", False),
+        ("b.txt", False),
+        ("sub", True),
+    ]
+    assert [paths.relative(entry.path, root) for entry in storage.walk(root)] == [
+        "a.txt",
+        "b.txt",
+        "sub/c.txt",
+    ]
+    assert [storage.read(entry.path) for entry in storage.glob(f"{root}/*.txt")] == [b"a.txt", b"b.txt"]
+    storage.remove(f"{root}/a.txt")
+    assert (storage.exists(f"{root}/a.txt"), storage.exists(f"{root}/sub")) == (False, True)
+
+
+def test_path_arithmetic():
+    assert paths.join("gs://b/x/y", "../z.jpg") == "gs://b/x/z.jpg"
+    assert paths.join("/x", "gs://b/z") == "gs://b/z"
+    assert paths.relative("gs://b/x/z.jpg", "gs://b/x/y") == "../z.jpg"
+    assert paths.parent("gs://b") == paths.parent("gs://b/x") == "gs://b"
+    assert paths.common_folder(["/data/train/a", "/data/train2/b"]) == "/data"
+    assert paths.common_folder(["gs://a/x/1", "gs://b/x/2"]) == "gs://a/x"
+    assert paths.normalise("file:///x/../y/") == "/y"
+
+
+def test_link_loops_pipes_and_odd_names_do_not_hang(tmp_path):
+    (tmp_path / "loop").symlink_to(tmp_path)
+    os.mkfifo(tmp_path / "pipe")
+    assert [entry.name for entry in Storage().walk(str(tmp_path))] == ["pipe"]
+    assert Storage().read(str(tmp_path / "pipe")) == b""
+    with pytest.raises(DataError, match="not a usable file name"):
+        Storage().read("/a\0b")
+
+
+@pytest.mark.parametrize(
+    ("code", "failures", "waits"), [(errno.EIO, 2, 2), (errno.EIO, 99, 5), (errno.EACCES, 99, 0)]
+)
+def test_a_failing_mount_is_retried_with_back_off(tmp_path, monkeypatch, code, failures, waits):
+    (tmp_path / "a").write_bytes(b"abc")
+    pread, slept, left = os.pread, [], iter(range(failures))
+
+    def flaky(*arguments):
+        if next(left, None) is not None:
+            raise OSError(code, os.strerror(code))
+        return pread(*arguments)
+
+    monkeypatch.setattr(paths.os, "pread", flaky)
+    monkeypatch.setattr(paths.time, "sleep", slept.append)
+    if failures < 99:
+        assert Storage().read_range(str(tmp_path / "a"), 1, 2) == b"bc"
+    else:
+        with pytest.raises(StorageError, match=f"{tmp_path}/a.*{os.strerror(code)}"):
+            Storage().read_range(str(tmp_path / "a"), 1, 2)
+    assert len(slept) == waits
+    assert slept == sorted(slept)
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path):
+    (tmp_path / "a").write_text("old")
+    with pytest.raises(KeyError), paths.replacing(str(tmp_path / "a")) as partial:
+        Storage().write(partial, b"new")
+        raise KeyError
+    assert (os.listdir(tmp_path), (tmp_path / "a").read_text()) == (["a"], "old")
+
+
+def test_an_unknown_scheme():
+    with pytest.raises(ConfigError, match="Cannot open nowhere://a"):
+        Storage().stat("nowhere://a")
