@@ -53,9 +53,7 @@ def flip(boxes: np.ndarray, width: int) -> np.ndarray:
 
 
 @small_kernel
-def rescale(
-    boxes: np.ndarray, old: tuple[int, int], new: tuple[int, int], offset: tuple[int, int]
-) -> np.ndarray:
+def rescale(boxes: np.ndarray, old: tuple[int, int], new: tuple[int, int], offset: tuple[int, int]) -> np.ndarray:
     """Follows an image from size `old` to size `new` and a cut at `offset`: fraction * new - offset in float32."""
     scaled = np.empty_like(boxes)
     for n in range(len(boxes)):
@@ -64,3 +62,12 @@ def rescale(
             fraction = np.float32(boxes[n, c] / old[axis])
             scaled[n, c] = fraction * np.float32(new[axis]) - np.float32(offset[axis])
     return scaled
+
+
+@small_kernel
+def areas(boxes: np.ndarray) -> np.ndarray:
+    """The float32 areas of float64 boxes."""
+    result = np.empty(len(boxes), np.float32)
+    for n in range(len(boxes)):
+        result[n] = (boxes[n, 2] - boxes[n, 0]) * (boxes[n, 3] - boxes[n, 1])
+    return result

@@ -1,0 +1,131 @@
+"""The deferred image: stored pixels plus a description of every edit, rendered in one pass."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from jaxinput.errors import DataError
+from jaxinput.ops import codecs
+from jaxinput.ops.deferred import Expander
+from jaxinput.ops.picture import Picture
+from jaxinput.ops.render import render
+from jaxinput.ops.sampling import Axis
+
+_UINT8, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
+#: A tone is float32 [3, 3]: per channel a scale and a bias for the pixels, and the value of padding.
+PLAIN = np.array([[1, 1, 1], [0, 0, 0], [0, 0, 0]], np.float32)
+
+
+class Encoded(NamedTuple):
+    """An image that is decoded only once its output size is known, so that it can be decoded smaller."""
+
+    data: bytes
+    orientation: int
+
+
+class DeferredImage(Picture):
+    """An [H, W, 3] image. It is uint8 until it is resized or normalised, and float32 from then on."""
+
+    def __init__(self, pixels: np.ndarray | Encoded) -> None:
+        if isinstance(pixels, Encoded):
+            self.size = codecs.image_size(pixels.data, orientation=pixels.orientation)
+            self.dtype = _UINT8
+        else:
+            self.size, self.dtype = pixels.shape[:2], pixels.dtype
+        self.pixels, self.stored_size, self.tone = pixels, self.size, PLAIN
+        self.rows, self.columns = Axis.of(range(self.size[0])), Axis.of(range(self.size[1]))
+
+    @staticmethod
+    def of(image: Any) -> "DeferredImage":
+        """Wraps an array of grey or RGB pixels; a deferred image is returned as it is."""
+        if isinstance(image, DeferredImage):
+            return image
+        if isinstance(image, bytes | bytearray | memoryview | str):
+            raise DataError(f"`image` is {type(image).__name__}, not pixels. Decode must come before this step.")
+        pixels = np.asarray(image)
+        if pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] == 1):
+            pixels = np.repeat(np.atleast_3d(pixels), 3, axis=2)
+        if pixels.ndim != 3 or pixels.shape[2] != 3 or not pixels.size or pixels.dtype.kind in "OSUc":
+            raise DataError(f"`image` must be [H, W, 3] numbers, but it is {pixels.dtype} {list(pixels.shape)}.")
+        return DeferredImage(pixels if pixels.dtype == _UINT8 else pixels.astype(_FLOAT32, copy=False))
+
+    @property
+    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+        return (*self.size, 3)
+
+    def resized(self, *args: Any, **kwargs: Any) -> Self:
+        resized = super().resized(*args, **kwargs)
+        resized.dtype = _FLOAT32
+        return resized
+
+    def padded(self, height: int, width: int) -> Self:
+        if not self.tone[2].any():
+            return super().padded(height, width)
+        if self.extent != self.size:
+            return self._flattened().padded(height, width)
+        return super().padded(height, width)._changed(tone=np.vstack([self.tone[:2], PLAIN[2]]))
+
+    def toned(self, tone: np.ndarray) -> Self:
+        """Every value, padding included, times `tone[0]` plus `tone[1]`. Padding added later is still 0."""
+        if self.tone is not PLAIN or self.extent != self.size:
+            scale, bias, fill = self.tone * tone[0]
+            tone = np.stack([scale, bias + tone[1], fill + tone[1]])
+        return self._changed(tone=tone, dtype=_FLOAT32)
+
+    def write(self, out: np.ndarray) -> None:
+        self.draw(out, 0, 0)
+
+    def draw(self, out: np.ndarray, top: int, left: int) -> None:
+        """Writes the canvas into a larger one."""
+        pixels, reduction = self._stored()
+        rows, columns = self.rows.taps(reduction), self.columns.taps(reduction)
+        render(pixels, rows, columns, self.tone, out, (top, left, *self.size))
+
+    def compact(self, key: str, capacity: int) -> dict[str, Any] | None:
+        if not isinstance(self.pixels, Encoded) and self.pixels.dtype != _UINT8:
+            return None
+        return {
+            key: self._changed(tone=PLAIN, dtype=_UINT8),
+            f"{key}_regions": np.array([(0, 0, *self.extent)], np.int32),
+        }
+
+    def expander(self, key: str) -> Expander:
+        return ExpandImage(key, self.tone, self.dtype)
+
+    def _flattened(self) -> Self:
+        return type(self)(np.asarray(self if self.dtype == _UINT8 else self.astype(_FLOAT32)))
+
+    def _stored(self) -> tuple[np.ndarray, int]:
+        """The pixels, and how many times smaller than full size they were decoded."""
+        if not isinstance(self.pixels, Encoded):
+            return self.pixels, 1
+        height, width = (
+            math.ceil(full * axis.size / max(len(axis.source) * (axis.window[1] - axis.window[0]), axis.size))
+            for full, axis in zip(self.stored_size, (self.rows, self.columns), strict=True)
+        )
+        pixels = codecs.decode(self.pixels.data, orientation=self.pixels.orientation, min_size=(height, width))
+        for reduction in (1, 2, 4, 8):
+            if pixels.shape[:2] == tuple(-(-side // reduction) for side in self.stored_size):
+                return pixels, reduction
+        raise DataError(f"The image's header says {self.stored_size}, but it decodes to {pixels.shape[:2]}.")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ExpandImage:
+    """Normalises uint8 images, and pads outside their regions: [B, R, 4] boxes of whole pixels."""
+
+    key: str
+    tone: np.ndarray
+    dtype: np.dtype
+
+    def __call__(self, parts: Mapping[str, Any]) -> Any:
+        pixels = parts[self.key]
+        xp = pixels.__array_namespace__()
+        top, left, bottom, right = (parts[f"{self.key}_regions"][:, :, c, None, None] for c in range(4))
+        y, x = xp.arange(pixels.shape[1])[:, None], xp.arange(pixels.shape[2])
+        inside = ((top <= y) & (y < bottom) & (left <= x) & (x < right)).any(axis=1)
+        scale, bias, fill = self.tone
+        return xp.where(inside[..., None], pixels.astype(_FLOAT32) * scale + bias, fill).astype(self.dtype)

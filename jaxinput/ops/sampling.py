@@ -1,0 +1,115 @@
+"""Where each output pixel comes from: flips, crops, one resize and padding, as a few numbers per axis."""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from jaxinput.ops.jit import small_kernel
+
+#: How a resize from n to m samples places output d.
+#: "half_pixel": at (d + 0.5) * n / m - 0.5, bilinear, as TensorFlow 2 and OpenCV do.
+#: "legacy": at d * n / m, bilinear, as TensorFlow 1 does.
+#: "corners": evenly from the first to the last position of a window, bilinear, as `crop_and_resize` does.
+#: "antialias": as "half_pixel", with the triangle widened when shrinking, as Pillow's bilinear filter does.
+Method = Literal["half_pixel", "legacy", "corners", "antialias"]
+
+_HALF_PIXEL, _LEGACY, _CORNERS, _ANTIALIAS = range(4)
+_CODES = {
+    None: _LEGACY,
+    "half_pixel": _HALF_PIXEL,
+    "legacy": _LEGACY,
+    "corners": _CORNERS,
+    "antialias": _ANTIALIAS,
+}
+
+
+class Axis(NamedTuple):
+    """One axis of a picture: the stored samples `source` are resized to `size`, and `shown` of those are kept."""
+
+    source: range
+    size: int
+    shown: range
+    method: Method | None = None
+    window: tuple[float, float] = (0.0, 1.0)  # For "corners": fractions of the source.
+
+    @staticmethod
+    def of(source: range) -> "Axis":
+        return Axis(source, len(source), range(len(source)))
+
+    def sliced(self, part: slice) -> "Axis":
+        if self.method is None:
+            return Axis.of(self.source[part])
+        return Axis(self.source, self.size, self.shown[part], self.method, self.window)
+
+    def taps(self, reduction: int = 1) -> tuple[np.ndarray, np.ndarray]:
+        """For each shown sample, the stored samples that it blends and their weights: two [L, K] arrays.
+
+        With `reduction`, the indices are those of a picture stored that many times smaller.
+        """
+        source, shown = self.source, self.shown
+        return _taps(
+            (source.start, source.step, len(source)),
+            (shown.start, shown.step, len(shown)),
+            self.size,
+            _CODES[self.method],
+            self.window,
+            reduction,
+        )
+
+    def nearest(self) -> np.ndarray:
+        """For each shown sample, the one stored sample that nearest-neighbour resizing takes."""
+        count = len(self.source)
+        shown = np.arange(self.shown.start, self.shown.stop, self.shown.step).astype(np.float32)
+        if self.method == "corners":
+            first, last = self.window
+            position = (first + shown * ((last - first) / max(self.size - 1, 1))) * (count - 1) + 0.5
+        else:
+            shift = np.float32(0.0 if self.method in (None, "legacy") else 0.5)
+            position = (shown + shift) * (np.float32(count) / np.float32(self.size))
+        return self.source.start + self.source.step * np.clip(position.astype(np.int64), 0, count - 1)
+
+
+@small_kernel
+def _taps(
+    source: tuple[int, int, int],
+    shown: tuple[int, int, int],
+    size: int,
+    method: int,
+    window: tuple[float, float],
+    reduction: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    start, step, count = source
+    half = np.float32(0.5)
+    ratio, origin = np.float32(count) / np.float32(size), np.float32(0)
+    if method == _CORNERS:
+        span = np.float32(count - 1)
+        origin = np.float32(window[0]) * span
+        ratio = (np.float32(window[1]) - np.float32(window[0])) * span / np.float32(max(size - 1, 1))
+    # In a reduced picture the source range begins `phase` full-size samples into its first sample.
+    phase = start % reduction if step > 0 else reduction - 1 - start % reduction
+    last = (phase + count - 1) // reduction
+    radius = max(count / size / reduction, 1.0) if method == _ANTIALIAS else 1.0
+    width = int(np.ceil(2 * radius))
+    index = np.empty((shown[2], width), np.uint32)
+    weight = np.zeros((shown[2], width), np.float32)
+    for n in range(shown[2]):
+        d = np.float32(shown[0] + n * shown[1])
+        p = np.float64(origin + d * ratio if method in (_LEGACY, _CORNERS) else (d + half) * ratio - half)
+        if reduction > 1:
+            p = (p + phase + 0.5) / reduction - 0.5
+        if not p >= -1.0:  # Also catches a window that is not finite.
+            p = -1.0
+        p = min(p, last + 1.0)
+        first = int(np.floor(p - radius)) + 1
+        for k in range(width):
+            index[n, k] = start // reduction + step * min(max(first + k, 0), last)
+        if width == 2:
+            weight[n, 0], weight[n, 1] = 1 - (p - first), p - first
+        else:
+            total = 0.0
+            for k in range(max(-first, 0), min(width, last + 1 - first)):
+                weight[n, k] = max(1 - abs(first + k - p) / radius, 0.0)
+                total += weight[n, k]
+            for k in range(width):
+                weight[n, k] /= total
+    return index, weight

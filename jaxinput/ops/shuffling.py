@@ -1,0 +1,97 @@
+"""Stateless permutations and schedules. Saved iterators depend on every bit of these: the tests pin them."""
+
+import numpy as np
+
+from jaxinput.ops.jit import small_kernel
+
+_BLOCKS_PER_PART = 4
+_ROUNDS = 12
+
+
+@small_kernel
+def mix(key: np.uint64, value: int) -> np.uint64:
+    """A new key from a key and a number, by SplitMix64's finaliser."""
+    z = np.uint64(key) + (np.uint64(value) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return z ^ (z >> np.uint64(31))
+
+
+@small_kernel
+def permute(index: int, size: int, key: np.uint64) -> int:
+    """Where the permutation of range(size) chosen by `key` sends `index`.
+
+    A Feistel network over the next power of four, applied until the result is in range. Its halves are added to,
+    not XORed, because XOR gives only even permutations.
+    """
+    bits = 1
+    while 1 << (2 * bits) < size:
+        bits += 1
+    mask = (1 << bits) - 1
+    while True:
+        left, right = index >> bits, index & mask
+        for turn in range(_ROUNDS):
+            left, right = right, (left + np.int64(mix(key, right * _ROUNDS + turn) >> np.uint64(32))) & mask
+        index = left << bits | right
+        if index < size:
+            return index
+
+
+@small_kernel
+def schedule(turn: int, bounds: np.ndarray, part: int, num_parts: int) -> tuple[int, int]:
+    """Which list takes `turn`, and how many turns that list has had before.
+
+    List k has the weight `bounds[k + 1] - bounds[k]`, and gets exactly that many of every `bounds[-1]` turns,
+    evenly spread: the lists are halved repeatedly, and each half takes its share as a line is drawn on a grid.
+    The parts' schedules are out of phase, so that at any one turn they do not all take the same list.
+    """
+    low, high = 0, len(bounds) - 1
+    while high - low > 1:
+        middle = (low + high) // 2
+        share, total = bounds[middle] - bounds[low], bounds[high] - bounds[low]
+        rounds, rest = divmod(turn, total)
+        progress = rest * share + total * part // num_parts
+        before = rounds * share + progress // total
+        if (progress + share) // total > progress // total:
+            turn, high = before, middle
+        else:
+            turn, low = turn - before, middle
+    return low, turn
+
+
+@small_kernel
+def draw(turn: int, part: int, num_parts: int, size: int, key: np.uint64) -> int:
+    """The place in a list of `size` that `part` draws at its `turn`.
+
+    The parts take the list's positions in rotation, and every `size` positions are a permutation of the list. A
+    part keeps a fixed share, made of a few shuffled blocks; the remainder goes to other parts each epoch.
+    """
+    epoch, offset = divmod(turn * num_parts + part, size)
+    count, lane = divmod(offset, num_parts)
+    share, remainder = divmod(size, num_parts)
+    place = permute(count, share + (lane < remainder), mix(mix(key, epoch + 1), part))
+    if num_parts == 1:
+        return place
+    place = part * share + place if place < share else num_parts * share + lane
+    block_size = max(share // _BLOCKS_PER_PART, 1)
+    block, within = divmod(place, block_size)
+    if block < size // block_size:
+        block = permute(block, size // block_size, mix(key, 0))
+    return block * block_size + within
+
+
+@small_kernel
+def draw_all(
+    turns: np.ndarray,
+    parts: np.ndarray,
+    num_parts: int,
+    bounds: np.ndarray,
+    starts: np.ndarray,
+    key: np.uint64,
+) -> np.ndarray:
+    """`schedule`, then `draw`, for each turn. List k holds the places from `starts[k]` up to `starts[k + 1]`."""
+    places = np.empty(len(turns), np.int64)
+    for n in range(len(turns)):
+        k, turn = schedule(turns[n], bounds, parts[n], num_parts)
+        places[n] = starts[k] + draw(turn, parts[n], num_parts, starts[k + 1] - starts[k], mix(key, k))
+    return places

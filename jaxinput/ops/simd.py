@@ -1,0 +1,97 @@
+"""The few vector instructions that Numba's own vectoriser cannot reach. None checks bounds.
+
+Numba does not notice a change here when it loads a cached kernel: delete `__pycache__` after editing.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+_FLOAT, _INT = ir.FloatType(), ir.IntType(32)
+_PIXEL = ir.VectorType(_FLOAT, 4)
+_LINE = ir.VectorType(ir.IntType(64), 8)
+
+
+def _pointer(context: Any, builder: Any, array_type: Any, array: Any, at: Any, to: Any) -> Any:
+    data = context.make_array(array_type)(context, builder, array).data
+    return builder.bitcast(builder.gep(data, [at]), to.as_pointer())
+
+
+def _load(builder: Any, pointer: Any) -> Any:
+    return builder.load(pointer, align=1)
+
+
+def _splat(builder: Any, value: Any) -> Any:
+    vector = builder.insert_element(ir.Constant(_PIXEL, None), value, _INT(0))
+    return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(_INT, 4), None))
+
+
+def _pack(builder: Any, values: Any) -> Any:
+    vector = ir.Constant(_PIXEL, None)
+    for lane in range(4):
+        vector = builder.insert_element(vector, builder.extract_value(values, lane), _INT(lane))
+    return vector
+
+
+def _unpack(context: Any, builder: Any, vector: Any) -> Any:
+    return context.make_tuple(builder, _QUAD, [builder.extract_element(vector, _INT(lane)) for lane in range(4)])
+
+
+# A pixel travels as a tuple of four floats (the fourth is spare), which LLVM keeps in one register.
+_QUAD = types.UniTuple(types.float32, 4)
+
+
+@intrinsic
+def weigh(_: Any, line: Any, at: Any, weight: Any) -> Any:
+    """`line[at : at + 4] * weight`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pixel = _load(builder, _pointer(context, builder, line, args[0], args[1], _PIXEL))
+        return _unpack(context, builder, builder.fmul(pixel, _splat(builder, args[2])))
+
+    return _QUAD(line, types.intp, types.float32), emit
+
+
+@intrinsic
+def add(_: Any, first: Any, second: Any) -> Any:
+    """The sum of two pixels."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _unpack(context, builder, builder.fadd(_pack(builder, args[0]), _pack(builder, args[1])))
+
+    return _QUAD(_QUAD, _QUAD), emit
+
+
+@intrinsic
+def store(_: Any, line: Any, at: Any, pixel: Any, scale: Any, bias: Any) -> Any:
+    """`line[at : at + 4] = pixel * scale + bias`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        value = builder.fadd(builder.fmul(_pack(builder, args[2]), _pack(builder, args[3])), _pack(builder, args[4]))
+        builder.store(value, _pointer(context, builder, line, args[0], args[1], _PIXEL), align=1)
+
+    return types.void(line, types.intp, _QUAD, _QUAD, _QUAD), emit
+
+
+@intrinsic
+def stream(_: Any, out: Any, to: Any, source: Any, at: Any) -> Any:
+    """Copies 64 bytes to a 64-byte boundary without reading the destination into the cache. End with `fence`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        value = _load(builder, _pointer(context, builder, source, args[2], args[3], _LINE))
+        written = builder.store(value, _pointer(context, builder, out, args[0], args[1], _LINE), align=64)
+        written.set_metadata("nontemporal", builder.module.add_metadata([_INT(1)]))
+
+    return types.void(out, types.intp, source, types.intp), emit
+
+
+@intrinsic
+def fence(_: Any) -> Any:
+    """Makes streamed writes visible to other threads."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), emit

@@ -1,0 +1,151 @@
+"""Per-anchor targets: scattered into the batch row on the host, or rebuilt on the devices from the matches."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from jaxinput.errors import ConfigError
+from jaxinput.ops.anchors import Anchors
+from jaxinput.ops.box_coding import BoxCoder
+from jaxinput.ops.deferred import Expander, Padded, Scatter
+from jaxinput.ops.matching import BACKGROUND, IGNORED
+
+
+class Assignment(NamedTuple):
+    """One example's matches: anchor `index[k]` belongs to box `owner[k]`, or is IGNORED; the rest are background."""
+
+    anchors: Anchors
+    boxes: np.ndarray  # float32 [N, 4]
+    classes: np.ndarray  # int32 [N]
+    index: np.ndarray  # int32 [P]
+    owner: np.ndarray  # int32 [P]
+
+
+class Coding(Protocol):
+    """One kind of target, stated twice: for the few anchors that are not background, and for whole batches."""
+
+    @property
+    def background(self) -> float: ...
+
+    def sparse(self, assignment: Assignment) -> np.ndarray:
+        """[P, C]: the targets of `assignment.index`."""
+
+    def dense(self, owner: Any, parts: Mapping[str, Any], anchors: np.ndarray) -> Any:
+        """[B, A] or [B, A, C], given the int32 [B, A] owners of [A, 4] anchors."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ClassTargets:
+    """int32: the matched box's class plus `offset`."""
+
+    offset: int = -1
+    background: int = BACKGROUND
+    ignored: int = IGNORED
+
+    def sparse(self, assignment: Assignment) -> np.ndarray:
+        # The two entries at the end are what the owners IGNORED and BACKGROUND pick.
+        table = np.empty(len(assignment.classes) + 2, np.int32)
+        table[:-2], table[IGNORED] = assignment.classes + self.offset, self.ignored
+        return table[assignment.owner][:, None]
+
+    def dense(self, owner: Any, parts: Mapping[str, Any], anchors: np.ndarray) -> Any:
+        xp = owner.__array_namespace__()
+        classes = xp.take_along_axis(parts["match_classes"], owner.clip(0), axis=1) + self.offset
+        return xp.where(owner >= 0, classes, xp.where(owner == IGNORED, self.ignored, self.background))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BoxTargets:
+    """float32 [4]: the matched box in `coder`'s terms, and zeros elsewhere."""
+
+    coder: BoxCoder
+    background: float = 0.0
+
+    def sparse(self, assignment: Assignment) -> np.ndarray:
+        anchors, boxes, _, index, owner = assignment
+        return self.coder.encode_matches(boxes, anchors.boxes, index, owner)
+
+    def dense(self, owner: Any, parts: Mapping[str, Any], anchors: np.ndarray) -> Any:
+        xp = owner.__array_namespace__()
+        boxes = xp.take_along_axis(parts["match_boxes"], owner.clip(0)[..., None], axis=1)
+        return xp.where(owner[..., None] >= 0, self.coder.encode(boxes, anchors), 0)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Weights:
+    """float32: 1 for matched anchors, 0 for ignored ones."""
+
+    background: float
+
+    def sparse(self, assignment: Assignment) -> np.ndarray:
+        return (assignment.owner >= 0).astype(np.float32)[:, None]
+
+    def dense(self, owner: Any, parts: Mapping[str, Any], anchors: np.ndarray) -> Any:
+        return owner.__array_namespace__().where(owner == BACKGROUND, self.background, owner >= 0)
+
+
+class AnchorTargets(Scatter):
+    """The targets of the anchors from `start` on, in any `shape` that keeps their order."""
+
+    def __init__(
+        self,
+        assignment: Assignment,
+        coding: Coding,
+        values: np.ndarray,
+        shape: tuple[int, ...],
+        start: int = 0,
+    ) -> None:
+        """`values` is `coding.sparse(assignment)`, which the levels of one example share."""
+        super().__init__(shape, coding.background, assignment.index, values, start)
+        self.assignment, self.coding = assignment, coding
+
+    def compact(self, key: str, capacity: int) -> dict[str, Any]:
+        anchors, boxes, classes, index, owner = self.assignment
+        if len(boxes) > capacity:
+            raise ConfigError(
+                f"The example has {len(boxes)} boxes, but compact batches were sized from the dataset for "
+                f"{capacity}. A step that adds this many boxes needs compact=False."
+            )
+        narrow = owner.astype(np.int8 if capacity <= 127 else np.int16 if capacity <= 32767 else np.int32)
+        return {
+            "anchor_matches": Scatter((len(anchors),), BACKGROUND, index, narrow[:, None]),
+            "match_boxes": Padded(boxes, capacity, 0),
+            "match_classes": Padded(classes, capacity, 0),
+        }
+
+    def expander(self, key: str) -> Expander:
+        stop = self.start + math.prod(self.shape) // self.values.shape[1]
+        anchors = self.assignment.anchors.boxes[self.start : stop]
+        return _ExpandTargets(self.coding, anchors, self.start, self.shape, self.dtype)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _ExpandTargets:
+    coding: Coding
+    anchors: np.ndarray
+    start: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def __call__(self, parts: Mapping[str, Any]) -> Any:
+        owner = parts["anchor_matches"][:, self.start : self.start + len(self.anchors)].astype(np.int32)
+        return self.coding.dense(owner, parts, self.anchors).reshape(len(owner), *self.shape).astype(self.dtype)
+
+
+def level_targets(name: str, assignment: Assignment, coding: Coding, *, flat: bool = False) -> dict[str, AnchorTargets]:
+    """A field `name_<level>` per level: [H, W, A * C], or with `flat` [H * W * A, C]."""
+    values, anchors = coding.sparse(assignment), assignment.anchors
+    width = values.shape[1]
+    return {
+        f"{name}_{level}": AnchorTargets(
+            assignment,
+            coding,
+            values,
+            (rows * columns * slots, width) if flat else (rows, columns, slots * width),
+            anchors.level_starts[level],
+        )
+        for level, (rows, columns, slots) in anchors.level_shapes.items()
+    }
