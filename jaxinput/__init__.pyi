@@ -1,4 +1,11 @@
+from . import normalizers as normalizers
+from . import recipes as recipes
+from . import transforms as transforms
+from .config import load as load
+from .errors import ConfigError as ConfigError
 from .errors import DataError as DataError
 from .errors import StorageError as StorageError
+from .loading.loader import Loader as Loader
 from .source import Source as Source
 from .sources.opening import open_source as open_source
+from .sources.shapes import write_shapes as write_shapes

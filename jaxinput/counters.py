@@ -4,7 +4,7 @@ import collections
 import contextlib
 import logging
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 logger = logging.getLogger("jaxinput")
 
@@ -27,6 +27,7 @@ class Tally:
 
 class _Current(threading.local):
     tally: Tally | None = None
+    where: Callable[[], str] | None = None
 
 
 _current = _Current()
@@ -35,20 +36,22 @@ _warned: set[str] = set()
 
 def count(kind: str, message: str, amount: int = 1) -> None:
     """Notes a repair to the example in hand. Outside `collecting`, warns once per kind instead."""
-    if _current.tally is not None:
-        _current.tally.add(kind, message, amount)
-    else:
+    tally, where = _current.tally, _current.where
+    if tally is None:
         warn_once({kind: message}, _warned)
+    else:
+        tally.add(kind, f"{where()}: {message}" if where and kind not in tally.messages else message, amount)
 
 
 @contextlib.contextmanager
-def collecting() -> Iterator[Tally]:
-    """Gathers the repairs that this thread makes inside the block."""
-    outer, _current.tally = _current.tally, Tally()
+def collecting(where: Callable[[], str] | None = None) -> Iterator[Tally]:
+    """Gathers the repairs that this thread makes inside the block. `where` names the record in hand."""
+    outer = _current.tally, _current.where
+    _current.tally, _current.where = Tally(), where
     try:
         yield _current.tally
     finally:
-        _current.tally = outer
+        _current.tally, _current.where = outer
 
 
 def warn_once(messages: Mapping[str, str], warned: set[str]) -> None:

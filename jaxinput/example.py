@@ -28,7 +28,7 @@ EXTRA_INSTANCE_KEYS = "_instance_keys"
 
 def instance_keys(example: Example) -> list[str]:
     """The keys of `example` that have one entry per instance."""
-    return [key for key in INSTANCE_KEYS + example.get(EXTRA_INSTANCE_KEYS, ()) if key in example]
+    return [key for key in dict.fromkeys(INSTANCE_KEYS + example.get(EXTRA_INSTANCE_KEYS, ())) if key in example]
 
 
 def select_instances(example: Example, rows: np.ndarray) -> Example:
@@ -36,6 +36,8 @@ def select_instances(example: Example, rows: np.ndarray) -> Example:
     selected = dict(example)
     for key in instance_keys(example):
         value = example[key]
+        if len(value) != len(example["boxes"]):
+            raise DataError(f"There are {len(example['boxes'])} boxes, but {key!r} has {len(value)} entries.")
         selected[key] = [value[row] for row in rows.tolist()] if isinstance(value, list | tuple) else value[rows]
     return selected
 

@@ -34,6 +34,8 @@ class Source(abc.ABC):
     category_ids: Mapping[int, int | str] = {}
     #: Whether a read waits on a network, so that many should be in flight.
     remote: bool = False
+    #: For several datasets end to end: each one's length, and its weight in training.
+    mixture: tuple[tuple[int, float], ...] = ()
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -60,6 +62,10 @@ class Source(abc.ABC):
         """`id_at` for an index known to be in range."""
         return index
 
+    @property
+    def has_ids(self) -> bool:
+        return type(self).read_id is not Source.read_id
+
     def locate(self, index: int) -> str:
         """Names the file and the record, for messages. Reads nothing."""
         return f"record {index}"
@@ -79,6 +85,10 @@ class Source(abc.ABC):
             except DataError as error:
                 failure = error
         raise failure
+
+    def known_to_lack(self, field: str) -> bool:
+        """Whether the examples lack `field`, for refusing a recipe before the first step."""
+        return field not in self.fields
 
     def numeric_ids(self) -> np.ndarray | None:
         """int32 [N]: the ids, if all of them read as distinct integers that fit."""

@@ -30,3 +30,20 @@ def cache_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cache")
     os.environ["JAXINPUT_CACHE"] = str(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """A source of 37 small pictures of shapes, of both orientations, with boxes and masks."""
+    import jaxinput
+
+    folder = tmp_path_factory.mktemp("shapes")
+    return jaxinput.open_source(jaxinput.write_shapes(folder, 37, image_sides=(96, 160), object_sides=(16, 64)))
+
+
+@pytest.fixture(scope="session")
+def coco(shared):
+    """A source of 335 real photographs."""
+    import jaxinput
+
+    return jaxinput.open_source(shared / "data/coco/instances.json")

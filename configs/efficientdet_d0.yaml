@@ -1,0 +1,2 @@
+recipe: EfficientDet
+image_size: 512

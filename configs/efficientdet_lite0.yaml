@@ -1,0 +1,5 @@
+recipe: EfficientDet
+image_size: 320
+anchor_scale: 3
+mean_rgb: 127
+stddev_rgb: 128

@@ -1,0 +1,2 @@
+recipe: RetinaNet
+image_size: 640

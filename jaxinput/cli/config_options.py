@@ -1,0 +1,62 @@
+"""The CONFIG argument and its overrides, which commands share."""
+
+import dataclasses
+import functools
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from jaxinput.cli.options import Command, Data
+from jaxinput.config_files import parse_yaml
+
+if TYPE_CHECKING:
+    from jaxinput.config import Config
+
+
+@dataclasses.dataclass(frozen=True)
+class ConfigChoice:
+    """A preset or file, and the settings given on the command line."""
+
+    name: str
+    overrides: dict[str, Any]
+
+    def resolve(self, data: Data | None) -> "Config":
+        """`data`, if given, takes the place of any data that the config names."""
+        from jaxinput.config import resolve  # It imports JAX, which `--help` need not wait for.
+
+        config = resolve(self.name, self.overrides)
+        if data is None:
+            return config
+        paths = data.paths[0] if len(data.paths) == 1 else data.paths
+        return config._replace(data=paths, source_options={**config.source_options, **data.options})
+
+
+def config_options(*, default: str | None = None, required: bool = False) -> Any:
+    """Adds CONFIG and `--set` to a command, which gets them as `config`: a `ConfigChoice`, or None."""
+
+    def decorate(command: Command) -> Command:
+        @click.argument("config", required=required)
+        @click.option(
+            "--set",
+            "settings",
+            multiple=True,
+            metavar="KEY=VALUE",
+            help="Override a setting of the config, such as image_size=640. VALUE is YAML. May be repeated.",
+        )
+        @functools.wraps(command)
+        def with_config(*, config: str | None, settings: tuple[str, ...], **arguments: Any) -> Any:
+            name = config or default
+            if settings and not name:
+                raise click.UsageError("--set needs a CONFIG.")
+            return command(config=ConfigChoice(name, dict(map(_setting, settings))) if name else None, **arguments)
+
+        return with_config
+
+    return decorate
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise click.BadParameter(f"{text!r} is not KEY=VALUE, as in image_size=640.", param_hint="--set")
+    return key.strip(), None if value == "None" else parse_yaml(value, f"--set {key}")

@@ -1,0 +1,57 @@
+"""The threads of one process, filling slots."""
+
+import contextlib
+import mmap
+import threading
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxinput.loading.batcher import Batcher, Outcome
+from jaxinput.loading.buffers import slot_bytes
+from jaxinput.loading.lane import Lane
+
+
+class Unit(NamedTuple):
+    """A piece of work: this host's rows `start` to `stop` of one step, into one slot."""
+
+    step: int
+    start: int
+    stop: int
+    slot: int
+
+
+class Crew:
+    """Runs units in whichever threads call it. Of more than `threads` callers, the rest may only wait for storage."""
+
+    def __init__(self, batcher: Batcher, rows: np.ndarray, memory: mmap.mmap, stride: int, threads: int | None) -> None:
+        self._batcher, self._rows, self._memory, self._stride = batcher, rows, memory, stride
+        self._gate = threading.Semaphore(threads) if threads else None
+        self._stop = threading.Event()
+        self._lanes: dict[int, Lane] = {}
+        self._views: dict[tuple[int, int], dict[str, np.ndarray]] = {}
+
+    def run(self, unit: Unit) -> Outcome:
+        lane = self._lanes.setdefault(threading.get_ident(), Lane(self._gate, self._stop))
+        bucket = self._batcher.plan.bucket(unit.step)
+        if (unit.slot, bucket) not in self._views:
+            memory = slot_bytes(self._memory, self._stride, unit.slot)
+            self._views[unit.slot, bucket] = self._batcher.schemas[bucket].views(memory, len(self._rows))
+        with self._gate or contextlib.nullcontext():
+            rows = self._rows[unit.start : unit.stop]
+            return self._batcher.fill(unit.step, rows, self._views[unit.slot, bucket], unit.start, lane)
+
+    def stalled(self, seconds: float) -> list[str]:
+        """Describes each record that has been in hand for at least that long."""
+        now, locate = time.monotonic(), self._batcher.pipeline.source.locate
+        doings = [(lane.record, lane.stage, now - lane.since) for lane in list(self._lanes.values())]
+        return [
+            f"stage {stage!r} on {locate(record)}, for {age:.0f} s"
+            for record, stage, age in doings
+            if record is not None and age >= seconds
+        ]
+
+    def close(self) -> None:
+        """Makes running units end after the row in hand."""
+        self._stop.set()

@@ -1,0 +1,112 @@
+"""The iterator that a training loop holds."""
+
+import weakref
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+from jaxinput.loading import state
+from jaxinput.loading.events import Events
+from jaxinput.loading.ledger import Ledger
+from jaxinput.loading.stream import Stream
+from jaxinput.transforms.base import Batch
+
+if TYPE_CHECKING:
+    from jaxinput.loading.loader import Loader
+
+
+class LoaderIterator:
+    """Yields a loader's batches in step order. Work begins at the first `next`, so restoring first wastes none.
+
+    Close it, or use it in a `with` block. One that is dropped, or is still open at exit, closes itself.
+    """
+
+    def __init__(self, loader: "Loader") -> None:
+        self._loader, self._step = loader, 0
+        self._ledger = Ledger(loader._warned)
+        self._running: tuple[Stream, Events, weakref.finalize] | None = None
+        self._failure: Exception | None = None
+        self._fake: Batch | None = None
+        self._closed = False
+
+    @property
+    def step(self) -> int:
+        """The step of the next batch."""
+        return self._step
+
+    @property
+    def counters(self) -> dict[str, int]:
+        """How many repairs and skips of each kind this host's rows have had so far."""
+        return dict(self._ledger.counts)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Batch:
+        if self._closed:
+            raise ValueError("This iterator is closed. Make another with iter(loader).")
+        if self._failure:
+            raise self._failure
+        if self._done:
+            raise StopIteration
+        try:
+            batch = self._fake_batch() if self._loader.recipe.use_fake_data else self._real_batch()
+        except BaseException as error:
+            # After an interrupt, the next call starts afresh at the same step.
+            self._failure = error if isinstance(error, Exception) else None
+            self._stop("failed")
+            raise
+        self._step += 1
+        if self._done:
+            self._stop("finished")
+        return batch
+
+    def get_state(self) -> dict[str, Any]:
+        """A small JSON value, the same on every host, from which any number of hosts can continue."""
+        return state.saved(self._step, self._loader._fingerprint)
+
+    def set_state(self, saved: Mapping[str, Any], strict: bool = True) -> None:
+        """Continues from a saved state. With `strict`, one from other data or settings is refused."""
+        step = state.restored_step(saved, self._loader._fingerprint, strict=strict)
+        self._stop("closed")
+        self._step, self._failure = step, None
+
+    def close(self) -> None:
+        """Ends all threads and workers. Batches already given stay valid."""
+        self._closed = True
+        self._stop("closed")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def _done(self) -> bool:
+        return self._loader.num_steps is not None and self._step >= self._loader.num_steps
+
+    def _real_batch(self) -> Batch:
+        loader = self._loader
+        if self._running is None:
+            stream = loader._open_stream(self._step)
+            self._running = (
+                stream,
+                Events(loader._plan, loader.mode, self._step),
+                weakref.finalize(self, stream.close),
+            )
+        stream, events, _ = self._running
+        batch, outcome = stream.next()
+        self._ledger.enter(outcome, len(loader._placement.rows))
+        batch = loader._delivered(self._step, batch)
+        events.delivered(self._step)
+        return batch
+
+    def _fake_batch(self) -> Batch:
+        self._fake = self._fake or self._loader.batch_at(0)
+        return dict(self._fake)
+
+    def _stop(self, status: str) -> None:
+        if self._running:
+            (_, events, close), self._running = self._running, None
+            close()
+            events.stopped(self._step, status)

@@ -1,0 +1,49 @@
+"""Memory that a host's processes share. It has no name, so it ends with the last process that holds it."""
+
+import mmap
+import os
+import tempfile
+import weakref
+
+from jaxinput.errors import ConfigError
+
+_SHM = "/dev/shm"
+
+
+def shared_folder() -> str:
+    return _SHM if os.path.isdir(_SHM) else tempfile.gettempdir()
+
+
+def shared_space() -> int:
+    stats = os.statvfs(shared_folder())
+    return stats.f_bavail * stats.f_frsize
+
+
+class SharedFile:
+    """A sparse, unlinked file. A worker inherits its descriptor under the same number, so it pickles as that."""
+
+    def __init__(self, size: int, purpose: str, way_out: str) -> None:
+        if (free := shared_space()) < size:
+            raise ConfigError(
+                f"{shared_folder()} has {free >> 20:,} MiB free, but {purpose} {-(-size >> 20):,} MiB there. Enlarge "
+                f"it (Docker: --shm-size; Kubernetes: an emptyDir with medium Memory), or {way_out}."
+            )
+        with tempfile.TemporaryFile(dir=shared_folder()) as file:
+            self.descriptor, self.size = os.dup(file.fileno()), size
+        self.close = weakref.finalize(self, os.close, self.descriptor)
+        os.ftruncate(self.descriptor, size)
+
+    def __getstate__(self) -> dict[str, int]:
+        return {"descriptor": self.descriptor, "size": self.size}
+
+    def map(self) -> mmap.mmap:
+        return mmap.mmap(self.descriptor, self.size)
+
+    def reserve(self, offset: int, size: int) -> None:
+        """Takes the pages now, so that running out of them is an error here and not a SIGBUS on first touch."""
+        if hasattr(os, "posix_fallocate"):
+            try:
+                os.posix_fallocate(self.descriptor, offset, size)
+            except OSError as error:
+                message = f"{shared_folder()} filled up, and {self.size >> 20:,} MiB are needed there. Enlarge it."
+                raise OSError(error.errno, message) from None

@@ -1,0 +1,82 @@
+"""How many processes, threads and buffers a host uses. None of it can change a batch."""
+
+import dataclasses
+from typing import Self
+
+from jaxinput import machine
+
+_THREADS_PER_WORKER = 4  # At which the threads of one process seldom wait for its GIL.
+_WORKER_BYTES = 400 << 20
+_UNIT_BYTES, _UNIT_ROWS = 32 << 20, 256
+_REMOTE_READS = 64
+#: Batches that the program is expected to hold: the one in use, and the one before it.
+_HELD = 2
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sizing:
+    workers: int  # Processes; 0 means threads in this one.
+    threads: int  # Per process: those that compute.
+    lanes: int  # Per process: those that compute, and those that wait for storage.
+    unit_rows: int
+    units_per_step: int
+    depth: int  # Units begun ahead.
+    ready: int  # Batches placed ahead.
+
+    @property
+    def filling(self) -> int:
+        """The most steps that can be unfinished at once."""
+        return -(-self.depth // self.units_per_step) + 1
+
+    @property
+    def lendable(self) -> int:
+        """The batches that are ready, the one waiting for a place among them, and the program's."""
+        return self.ready + 1 + _HELD
+
+    @classmethod
+    def choose(
+        cls,
+        *,
+        rows: int,
+        batch_bytes: int,
+        remote: bool,
+        num_workers: int | None,
+        num_threads: int | None,
+        reads_in_flight: int | None,
+        prefetch_bytes: int | None,
+    ) -> Self:
+        """Fills in from the machine whatever is None. `rows` and `batch_bytes` are this host's."""
+        cores, memory = machine.usable_cores(), machine.available_memory()
+        if num_workers is None:
+            wanted = -(-cores // (num_threads or _THREADS_PER_WORKER))
+            num_workers = min(wanted, memory // 4 // _WORKER_BYTES)
+            num_workers = num_workers if num_workers > 1 else 0
+        processes = max(num_workers, 1)
+        threads = num_threads or min(-(-cores // processes), 4 * _THREADS_PER_WORKER)
+        if reads_in_flight is None:
+            reads_in_flight = max(_REMOTE_READS, 2 * threads * processes) if remote else 0
+        lanes = threads + -(-reads_in_flight // processes)
+        if prefetch_bytes is None:
+            wanted = max(threads * processes * (64 << 20), 512 << 20) + reads_in_flight * (16 << 20)
+            prefetch_bytes = min(wanted, memory // 4)
+
+        # The budget covers the steps being filled, one being placed, and those that are ready.
+        batches = max(prefetch_bytes // batch_bytes, 3)
+        ready = 2 if batches > 4 else 1
+        rows, steps_ahead, depth = max(rows, 1), batches - 1 - ready, 2 * lanes * processes
+        # Large units cost the least per row; small ones keep every lane busy within the budget.
+        largest = min(_UNIT_BYTES * rows // batch_bytes, _UNIT_ROWS, steps_ahead * rows // depth)
+        if reads_in_flight:
+            largest = min(largest, 2)  # A lane reads its rows one after another.
+        units = -(-rows // max(largest, 1))
+        unit_rows = -(-rows // units)
+        units = -(-rows // unit_rows)
+        return cls(
+            workers=num_workers,
+            threads=threads,
+            lanes=lanes,
+            unit_rows=unit_rows,
+            units_per_step=units,
+            depth=min(max(depth, units), steps_ahead * units),
+            ready=ready,
+        )

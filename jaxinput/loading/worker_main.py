@@ -1,0 +1,75 @@
+"""The program that a worker process runs. Its arguments: the parent's id, then the descriptors of the job, the
+connection for questions, and one connection per lane."""
+
+import contextlib
+import mmap
+import os
+import pickle
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+import cloudpickle
+
+from jaxinput.errors import DataError
+from jaxinput.loading.batcher import Outcome
+from jaxinput.loading.crew import Crew, Unit
+
+
+def main(parent: int, job: int, control: int, *lanes: int) -> None:
+    crew: Crew | None = None
+    try:
+        with mmap.mmap(job, 0, access=mmap.ACCESS_READ) as pickled:
+            batcher, rows, file, stride, threads = pickle.loads(pickled)
+        crew = Crew(batcher, rows, file.map(), stride, threads)
+    except Exception as error:
+        error.add_note("A worker process could not load the source or the recipe. num_workers=0 needs no workers.")
+        failure = Outcome(error=error)
+    for lane in lanes:
+        run = crew.run if crew else lambda unit: failure
+        threading.Thread(target=_serve, args=(Connection(lane), run), daemon=True).start()
+    questions = Connection(control)
+    with contextlib.suppress(EOFError, OSError):
+        while os.getppid() == parent:  # A fork of the parent can keep the connection open after it has gone.
+            if questions.poll(1):
+                seconds = questions.recv()
+                questions.send(crew.stalled(seconds) if crew else [])
+    _exit(0)
+
+
+def _serve(connection: Connection, run: Callable[[Unit], Outcome]) -> None:
+    try:
+        while True:
+            connection.send_bytes(_pickled(run(Unit(*connection.recv()))))
+    except (EOFError, OSError):
+        _exit(0)
+    except BaseException:  # A lane that merely ended would leave the parent waiting.
+        traceback.print_exc()
+        _exit(1)
+
+
+def _pickled(outcome: Outcome) -> bytes:
+    error = outcome.error
+    if error is None:
+        return pickle.dumps(outcome)
+    trace = "".join(traceback.format_exception(error))
+    if not isinstance(error, DataError):
+        error.add_note(f"In a worker process:\n{trace}")
+    try:
+        pickle.loads(pickled := cloudpickle.dumps(outcome))
+    except Exception:
+        return pickle.dumps(Outcome(error=RuntimeError(f"In a worker process:\n{trace}")))
+    return pickled
+
+
+def _exit(code: int) -> NoReturn:
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    os._exit(code)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -1,0 +1,8 @@
+"""A recipe per model family: its settings, and its transforms as a list.
+
+The public names are listed in `__init__.pyi`.
+"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,191 @@
+"""What every recipe has: a list of named transforms per mode, and ways to change that list."""
+
+import abc
+import dataclasses
+import itertools
+import typing
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple, Self
+
+import numpy as np
+
+from jaxinput.errors import ConfigError
+from jaxinput.settings import FloatName, Settings, convert, unknown_name
+from jaxinput.source import Source
+from jaxinput.transforms.base import Transform
+from jaxinput.transforms.user import as_transform
+
+Mode = Literal["train", "eval", "predict"]
+MODES: tuple[Mode, ...] = typing.get_args(Mode)
+#: The example's fields that are plural in a batch.
+BATCH_NAMES = {"image": "images", "label": "labels", "video": "videos", "spectrogram": "spectrograms"}
+
+
+class Buckets(NamedTuple):
+    """Groups of records. All the rows of one step come from one group."""
+
+    #: Integers [N]: each record's group, or -1 to leave the record out.
+    assignment: np.ndarray
+    #: Per group, the fields that its examples start with, such as `_canvas`.
+    fields: Sequence[Mapping[str, Any]]
+
+
+class _Edit(NamedTuple):
+    action: Literal["before", "after", "replace", "spell"]
+    target: str | None
+    steps: tuple[Transform, ...]
+    modes: tuple[Mode, ...]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe(Settings, abc.ABC):
+    """A model family's settings, and the transforms that they stand for.
+
+    Attributes:
+        keep: Further fields of the examples that reach the batch.
+        dtype: Of the pictures, or of whatever the model takes in.
+        use_fake_data: Repeat the first batch for ever, to time a model without its input.
+    """
+
+    keep: tuple[str, ...] = ()
+    dtype: FloatName = "float32"
+    use_fake_data: bool = False
+    _edits: Any = dataclasses.field(default=(), repr=False)
+
+    spellings: ClassVar[Mapping[str, str]] = {
+        "use_bfloat16": 'dtype="bfloat16"',
+        "mixed_precision": 'dtype="bfloat16" or dtype="float16"',
+        "batch_size": "the loader's global_batch_size",
+        "is_training": 'the loader\'s mode="train" or mode="eval"',
+        "num_examples": "the loader's max_examples or max_steps",
+        "hosts_per_dataset_shard": "the loader's locality",
+    }
+    #: Settings that leave the stream's content alone, and so stay out of an iterator's saved state.
+    presentation: ClassVar[frozenset[str]] = frozenset({"use_fake_data"})
+
+    @abc.abstractmethod
+    def _transforms(self, mode: Mode) -> Iterable[Transform | None]:
+        """The recipe's own list. None stands for a step that is turned off."""
+
+    @abc.abstractmethod
+    def _outputs(self, mode: Mode) -> tuple[str, ...]:
+        """Shell-style patterns of the batch's keys. The loader itself supplies `source_ids`."""
+
+    def _check(self, source: Source, mode: Mode) -> None:
+        """Raises `ConfigError` if these settings cannot work on `source`."""
+
+    def _buckets(self, source: Source, mode: Mode) -> Buckets | None:
+        """How the records are grouped, from the source's index alone. None means one group of all."""
+        return None
+
+    def _kept(self) -> tuple[str, ...]:
+        return self.keep
+
+    def validate(self) -> None:
+        super().validate()
+        for mode in MODES:
+            self.transforms(mode)
+
+    def transforms(self, mode: Mode) -> list[Transform]:
+        """The steps of `mode`, in order. Each has a `name` that no other has."""
+        steps = _named([step for step in self._transforms(convert(mode, Mode, "mode")) if step is not None], [])
+        for action, target, new, modes in self._edits:
+            names = [step.name for step in steps]
+            if mode not in modes or (target is not None and target not in names):
+                continue
+            if action == "spell":
+                start, stop = 0, len(steps)
+            else:
+                start = len(steps) if target is None else names.index(target) + (action == "after")
+                stop = start + (action == "replace")
+            steps[start:stop] = _named(new, names[:start] + names[stop:])
+        return steps
+
+    def insert(
+        self,
+        step: Any,
+        *,
+        before: str | None = None,
+        after: str | None = None,
+        modes: Mode | Sequence[Mode] | None = None,
+        name: str | None = None,
+        until_step: int | None = None,
+    ) -> Self:
+        """A recipe with one more step: a transform, a Grain `Map` or `RandomMap`, or a function.
+
+        It goes before or after the named step, in every mode that has that step unless `modes` says otherwise.
+        With neither, it goes last.
+        """
+        if before is not None and after is not None:
+            raise ConfigError("Give insert either before= or after=, not both.")
+        new = as_transform(step, name=name, until_step=until_step)
+        return self._edited("after" if before is None else "before", before or after, (new,), modes)
+
+    def replace(self, name: str, step: Any, *, modes: Mode | Sequence[Mode] | None = None) -> Self:
+        """A recipe with `step` in the place of the named one, and under its name."""
+        return self._edited("replace", name, (as_transform(step, name=name),), modes)
+
+    def remove(self, name: str, *, modes: Mode | Sequence[Mode] | None = None) -> Self:
+        """A recipe without the named step."""
+        return self._edited("replace", name, (), modes)
+
+    def with_transforms(self, steps: Iterable[Any], *, modes: Mode | Sequence[Mode] | None = None) -> Self:
+        """A recipe with `steps` in place of its whole list. Its buckets and its batch's keys stay."""
+        return self._edited("spell", None, tuple(map(as_transform, steps)), modes)
+
+    def _edited(self, action: Any, target: str | None, steps: tuple[Transform, ...], modes: Any) -> Self:
+        names = {mode: [step.name for step in self.transforms(mode)] for mode in MODES}
+        if modes is None:
+            chosen = tuple(mode for mode in MODES if target is None or target in names[mode]) or MODES
+        else:
+            chosen = tuple(convert(mode, Mode, "modes") for mode in ([modes] if isinstance(modes, str) else modes))
+        for mode in chosen:
+            if target is not None and target not in names[mode]:
+                raise unknown_name(f"In {mode} mode, {type(self).__name__} has no step", target, names[mode])
+        return dataclasses.replace(self, _edits=(*self._edits, _Edit(action, target, steps, chosen)))
+
+    def _shared(self, kind: type[Transform], **settings: Any) -> Any:
+        """A transform that takes this recipe's value for every setting of the same name."""
+        shared = {field.name for field in dataclasses.fields(kind)} & {field.name for field in dataclasses.fields(self)}
+        return kind(**{name: getattr(self, name) for name in shared} | settings)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PlainList(Recipe):
+    """A user's own list as a recipe. Every field that the list leaves reaches the batch."""
+
+    def _transforms(self, mode: Mode) -> Iterable[Transform | None]:
+        return ()
+
+    def _outputs(self, mode: Mode) -> tuple[str, ...]:
+        return ("[!_]*",)
+
+
+def as_recipe(recipe: Recipe | Sequence[Any]) -> Recipe:
+    if isinstance(recipe, Recipe):
+        return recipe
+    if isinstance(recipe, list | tuple):
+        return PlainList().with_transforms(recipe)
+    raise ConfigError(
+        f"{recipe!r} is not a recipe. Give one such as recipes.EfficientDet(), or a list of transforms; "
+        "jaxinput.load takes the name of a preset."
+    )
+
+
+def require_fields(source: Source, fields: Iterable[str], user: str, way_out: str) -> None:
+    """Refuses a source that is known to lack one of `fields`."""
+    for field in fields:
+        if source.known_to_lack(field):
+            present = ", ".join(sorted(source.fields))
+            raise ConfigError(f"{user} needs {field!r}, but this dataset has only: {present}. {way_out}")
+
+
+def _named(steps: Iterable[Transform], taken: list[str]) -> list[Transform]:
+    """Numbers the repeats of a name: flip, flip_2. Steps that were there first keep theirs, and so their draws."""
+    named: list[Transform] = []
+    for step in steps:
+        used = {*taken, *(other.name for other in named)}
+        names = itertools.chain([step.name], (f"{step.name}_{count}" for count in itertools.count(2)))
+        name = next(name for name in names if name not in used)
+        named.append(step if name == step.name else dataclasses.replace(step, name=name))
+    return named

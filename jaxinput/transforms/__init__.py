@@ -1,0 +1,8 @@
+"""The parts that recipes are made of. They also work in a plain Grain chain that ends with `Render()`.
+
+The public names are listed in `__init__.pyi`.
+"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,139 @@
+"""Users' own steps: functions and Grain transforms, which see real arrays."""
+
+import dataclasses
+import functools
+import inspect
+import pickle
+import random
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import grain
+import numpy as np
+
+from jaxinput.errors import ConfigError
+from jaxinput.example import EXTRA_INSTANCE_KEYS, Example, require
+from jaxinput.ops.deferred import Deferred
+from jaxinput.transforms.base import RandomMap, Transform
+
+_TRIALS = 6
+
+
+@dataclasses.dataclass(frozen=True)
+class Apply(RandomMap):
+    """Runs `function(example)` or `function(example, rng)`; with `key`, on that one field's value instead.
+
+    `function` may also be a Grain `Map` or `RandomMap`. It is given its own copies of NumPy arrays, which it may
+    change in place, and it may change shapes and dtypes.
+    """
+
+    function: Any
+    _: dataclasses.KW_ONLY
+    key: str | None = None
+    name: str = ""
+
+    def validate(self) -> None:
+        if isinstance(self.function, type):
+            raise ConfigError(f"{self.function.__name__} is a class. Give an instance: {self.function.__name__}().")
+        if not isinstance(self.function, grain.transforms.Map | grain.transforms.RandomMap):
+            if isinstance(self.function, grain.transforms.Filter):
+                raise ConfigError("A Filter would give hosts different step counts. Filter the source instead.")
+            if not callable(self.function):
+                raise ConfigError(
+                    f"{self.function!r} is not a step. Give a Grain Map or RandomMap, or a function "
+                    "f(example) or f(example, rng)."
+                )
+        object.__setattr__(self, "name", self.name or _name_of(self.function))
+
+    def changed_settings(self) -> dict[str, Any]:
+        return {name: value for name, value in super().changed_settings().items() if name != "function"}
+
+    def random_map(self, example: Example, rng: np.random.Generator) -> Example:
+        if self.key is not None:
+            result = self._call(_own(require(example, self.key, self.name)), rng)
+            if result is None:
+                raise ConfigError(f"The step {self.name!r} returned None. It must return the new {self.key!r}.")
+            return {**example, self.key: result}
+        result = self._call({key: _own(value) for key, value in example.items() if key != EXTRA_INSTANCE_KEYS}, rng)
+        if not isinstance(result, Mapping):
+            raise ConfigError(
+                f"The step {self.name!r} returned {type(result).__name__}, not the example's dict. To run a "
+                "function on one array, use transforms.Apply(function, key=...)."
+            )
+        return {**result, EXTRA_INSTANCE_KEYS: example.get(EXTRA_INSTANCE_KEYS, ())}
+
+    def check_repeatable(self, example: Example, new_rng: Callable[[], np.random.Generator]) -> None:
+        """Refuses a function that gives two results for one input, or that draws from a global generator."""
+        results, global_draws = [], 0
+        for _ in range(_TRIALS):
+            before = _global_random_state()
+            results.append(self.random_map(example, new_rng()))
+            global_draws += _global_random_state() != before
+        # Another thread may use the global generators now and then, but hardly during every trial.
+        if global_draws == _TRIALS or not all(_same(results[0], result) for result in results[1:]):
+            raise ConfigError(
+                f"The step {self.name!r} is random by itself (through global np.random, say), so hosts that hold "
+                "the same row would silently differ. Give it a second argument `rng` and draw from that: "
+                "rng.integers(n) in place of np.random.randint(n)."
+            )
+
+    @functools.cached_property
+    def _call(self) -> Callable[[Any, np.random.Generator], Any]:
+        function = self.function
+        if isinstance(function, grain.transforms.RandomMap):
+            return function.random_map
+        if isinstance(function, grain.transforms.Map):
+            return functools.partial(_without_rng, function.map)
+        try:
+            parameters = list(inspect.signature(function).parameters.values())[1:]
+        except (TypeError, ValueError):  # Built-ins have no signature.
+            parameters = []
+        if any(p.name == "rng" and p.kind is not p.POSITIONAL_ONLY for p in parameters):
+            return functools.partial(_with_named_rng, function)
+        if any(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters):
+            return function
+        return functools.partial(_without_rng, function)
+
+
+def as_transform(step: Any, **changes: Any) -> Transform:
+    """A built-in as it is, anything else wrapped; either with the `changes` that are not None."""
+    transform = step if isinstance(step, Transform) else Apply(step)
+    changes = {name: value for name, value in changes.items() if value is not None}
+    return dataclasses.replace(transform, **changes) if changes else transform
+
+
+def _without_rng(function: Callable[..., Any], value: Any, rng: np.random.Generator) -> Any:
+    return function(value)
+
+
+def _with_named_rng(function: Callable[..., Any], value: Any, rng: np.random.Generator) -> Any:
+    return function(value, rng=rng)
+
+
+def _name_of(function: Any) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    name = getattr(function, "name", None)
+    return name if isinstance(name, str) else getattr(function, "__name__", type(function).__name__).strip("<>")
+
+
+def _own(value: Any) -> Any:
+    if isinstance(value, Deferred):
+        return np.asarray(value)
+    return value.copy() if isinstance(value, np.ndarray | list) else value
+
+
+def _global_random_state() -> bytes:
+    return pickle.dumps((np.random.get_state(), random.getstate()))
+
+
+def _same(a: Any, b: Any) -> bool:
+    if a is b:
+        return True
+    if isinstance(a, Mapping) and isinstance(b, Mapping):
+        return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(_same, a, b))
+    a, b = np.asarray(a), np.asarray(b)
+    # Arbitrary objects cannot be compared, but cannot reach a batch either.
+    return a.shape == b.shape and a.dtype == b.dtype and (a.dtype == object or a.tobytes() == b.tobytes())
