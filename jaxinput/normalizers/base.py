@@ -102,6 +102,4 @@ class PrespecifiedNormalizer(Coefficients, Affine):
             raise ConfigError("Neither mag_normalizer_a nor p_normalizer_a may be 0, which cannot be undone.")
 
     def _table(self, num_bins: int) -> np.ndarray:
-        return np.array(
-            [self.mag_normalizer_a, self.mag_normalizer_b, self.p_normalizer_a, self.p_normalizer_b]
-        )
+        return np.array([self.mag_normalizer_a, self.mag_normalizer_b, self.p_normalizer_a, self.p_normalizer_b])

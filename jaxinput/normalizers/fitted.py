@@ -118,9 +118,7 @@ class Fitted(Fitting, Affine):
             raise DataError(f"{error.cause} Delete {self.marker} and fit again.", self.path) from None
 
     def _wait(self, timeout: float) -> None:
-        logger.warning(
-            "Waiting up to %g seconds for process 0 to fit the normalizer in %s.", timeout, self.path
-        )
+        logger.warning("Waiting up to %g seconds for process 0 to fit the normalizer in %s.", timeout, self.path)
         deadline, pause = time.monotonic() + timeout, _FIRST_PAUSE
         while not self.exists():
             left = deadline - time.monotonic()

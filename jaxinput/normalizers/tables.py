@@ -35,13 +35,9 @@ def fit(batches: Iterable[Array], *, num_examples: int, margin: float, per_bin: 
         if seen >= num_examples:
             break
     if not seen:
-        raise DataError(
-            "There are no spectrograms to fit the normalizer on. Check that the data is not empty."
-        )
+        raise DataError("There are no spectrograms to fit the normalizer on. Check that the data is not empty.")
     if seen < num_examples:
-        logger.warning(
-            "The normalizer is fitted on all %d examples, not the %d asked for.", seen, num_examples
-        )
+        logger.warning("The normalizer is fitted on all %d examples, not the %d asked for.", seen, num_examples)
     if not per_bin:
         low, high = low.min(axis=0), high.max(axis=0)
     low, spread = low.astype(np.float64), high.astype(np.float64) - low
@@ -74,9 +70,7 @@ def decode(content: bytes, *, per_bin: bool) -> np.ndarray:
         RuntimeError,
         MemoryError,
     ) as error:
-        raise DataError(
-            f"This is not an .npz file with an array of numbers named {_KEY!r} ({error})."
-        ) from None
+        raise DataError(f"This is not an .npz file with an array of numbers named {_KEY!r} ({error}).") from None
     if table.dtype.kind != "f" or table.ndim != 1 + per_bin or table.shape[-1] != 4 or not table.size:
         expected = "(bins, 4)" if per_bin else "(4,)"
         raise DataError(f"The table is {table.dtype} of shape {table.shape}, not floats of shape {expected}.")

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar, Literal
@@ -23,6 +24,7 @@ from jaxinput.sources.index_store import progress
 from jaxinput.transforms.audio import FitAudio, SpectrogramFormat, ToSpectrogram
 from jaxinput.transforms.base import Map, RandomMap, Transform
 from jaxinput.transforms.values import Cast
+from jaxinput.user_source import as_source
 
 OnError = Literal["raise", "skip"]
 _IN_FLIGHT = 32
@@ -58,13 +60,9 @@ class Spectrogram(SpectrogramFormat, Coefficients, Fitting, Recipe):
 
     def to_waves(self, spectrograms: Array) -> Array:
         """A batch's or a model's spectrograms as sound, float32 [..., audio_length, 1], in NumPy or JAX."""
-        return self._shared(ToSpectrogram).to_waves(
-            self.normalizer.denormalize(spectrograms.astype(np.float32))
-        )
+        return self._shared(ToSpectrogram).to_waves(self.normalizer.denormalize(spectrograms.astype(np.float32)))
 
-    def fit_normalizer(
-        self, source: Source, *, on_error: OnError = "raise", process_index: int | None = None
-    ) -> None:
+    def fit_normalizer(self, source: Any, *, on_error: OnError = "raise", process_index: int | None = None) -> None:
         """Fits and stores the normalizer, unless that is done. Process 0 fits, and any others wait.
 
         The records are spread evenly over `source`, and go through the training steps before the normalizer.
@@ -72,8 +70,15 @@ class Spectrogram(SpectrogramFormat, Coefficients, Fitting, Recipe):
         """
         normalizer, on_error = self.normalizer, convert(on_error, OnError, "on_error")
         if isinstance(normalizer, Fitted):
-            batches = self._unnormalised(source, normalizer, on_error)
+            batches = self._unnormalised(as_source(source), normalizer, on_error)
             normalizer.save_or_wait(batches, timeout=self.normalizer_timeout, process_index=process_index)
+
+    def changed_settings(self) -> dict[str, Any]:
+        """With the checksum of a fitted table, so that a saved state does not resume on another one."""
+        normalizer, settings = self.normalizer, super().changed_settings()
+        if isinstance(normalizer, Fitted) and normalizer.exists():
+            settings["normalizer_table"] = f"{zlib.crc32(normalizer.load().tobytes()):08x}"
+        return settings
 
     def _transforms(self, mode: Mode) -> Iterable[Transform | None]:
         return [
@@ -87,7 +92,7 @@ class Spectrogram(SpectrogramFormat, Coefficients, Fitting, Recipe):
         return ("spectrograms", "labels")
 
     def _check(self, source: Source, mode: Mode) -> None:
-        require_fields(source, ["audio"], "Spectrogram", "Give it WAV files or NSynth records.")
+        _require_audio(source)
         if mode == "train":
             self.fit_normalizer(source)
         # Now, so that workers are handed the table and a bad file is never taken for a bad record.
@@ -99,19 +104,18 @@ class Spectrogram(SpectrogramFormat, Coefficients, Fitting, Recipe):
     def _own_normalizer(self) -> normalizers.Normalizer:
         """One object for every mode, so that its file is read once."""
         fields = dataclasses.fields(Coefficients) + dataclasses.fields(Fitting)
-        return normalizers.create(
-            self.data_normalizer, **{field.name: getattr(self, field.name) for field in fields}
-        )
+        return normalizers.create(self.data_normalizer, **{field.name: getattr(self, field.name) for field in fields})
 
     def _unnormalised(self, source: Source, normalizer: Fitted, on_error: OnError) -> Iterator[np.ndarray]:
         """Batches of one spectrogram each."""
+        _require_audio(source)
         steps = list(itertools.takewhile(lambda step: step.name != normalizer.name, self.transforms("train")))
 
         def read(index: int) -> np.ndarray | None:
             try:
                 return _spectrogram(source, index, steps)
             except DataError as error:
-                error.at(source.locate(index) if isinstance(source, Source) else f"record {index}")
+                error.at(source.locate(index))
                 if on_error == "raise":
                     raise
                 counters.count("fit_records_skipped", f"The normalizer is fitted without {error}")
@@ -120,12 +124,14 @@ class Spectrogram(SpectrogramFormat, Coefficients, Fitting, Recipe):
         count = min(normalizer.normalizer_num_examples, len(source))
         indices = [k * len(source) // count for k in range(count)]
         with ThreadPoolExecutor(min(machine.usable_cores(), _IN_FLIGHT)) as pool:
-            chunks = (
-                pool.map(read, indices[start : start + _IN_FLIGHT]) for start in range(0, count, _IN_FLIGHT)
-            )
+            chunks = (pool.map(read, indices[start : start + _IN_FLIGHT]) for start in range(0, count, _IN_FLIGHT))
             for found in progress(itertools.chain.from_iterable(chunks), label="Fitting", total=count):
                 if found is not None:
                     yield found[None]
+
+
+def _require_audio(source: Source) -> None:
+    require_fields(source, ["audio"], "Spectrogram", "Give it WAV files or NSynth records.")
 
 
 def _spectrogram(source: Source, index: int, steps: list[Transform]) -> np.ndarray:
@@ -137,7 +143,5 @@ def _spectrogram(source: Source, index: int, steps: list[Transform]) -> np.ndarr
         elif isinstance(step, Map):
             example = step.map(example)
         else:
-            raise ConfigError(
-                f"The step {step.name!r} needs a loader. Fit the normalizer on a recipe without it."
-            )
+            raise ConfigError(f"The step {step.name!r} needs a loader. Fit the normalizer on a recipe without it.")
     return np.asarray(require(example, "spectrogram", "A normalizer"))

@@ -71,9 +71,7 @@ def recognises(target: Target) -> bool:
     )
 
 
-def open(
-    target: Target, *, split: str | None = None, class_names: classes.ClassNames | None = None
-) -> Source:
+def open(target: Target, *, split: str | None = None, class_names: classes.ClassNames | None = None) -> Source:
     """Opens WAV files.
 
     Args:
@@ -87,9 +85,7 @@ def open(
     if not sounds:
         raise DataError("There is no .wav file here. Check the path.", target.name)
     if others := [entry.path for entry in files if entry.name.lower().endswith(_OTHER_SOUNDS)]:
-        counters.logger.warning(
-            "Sounds that are not WAV are left out (%d, such as %s).", len(others), others[0]
-        )
+        counters.logger.warning("Sounds that are not WAV are left out (%d, such as %s).", len(others), others[0])
     names = [paths.relative(entry.path, root) for entry in sounds]
     labels, label_names = _labels(target, root, names, class_names)
 
@@ -112,16 +108,12 @@ def decode(data: bytes) -> tuple[np.ndarray, int]:
     try:
         with soundfile.SoundFile(io.BytesIO(data)) as file:
             if file.frames * file.channels * 4 > MAX_RECORD_BYTES:
-                raise DataError(
-                    f"The samples are past the limit of {MAX_RECORD_BYTES:,} bytes. Cut the sound up."
-                )
+                raise DataError(f"The samples are past the limit of {MAX_RECORD_BYTES:,} bytes. Cut the sound up.")
             samples, rate = file.read(file.frames, dtype="float32", always_2d=True), file.samplerate
     except soundfile.LibsndfileError as error:
-        raise DataError(
-            f"The WAV file cannot be decoded: {error.error_string} Save it again as PCM."
-        ) from None
+        raise DataError(f"The WAV file cannot be decoded: {error.error_string} Save it again as PCM.") from None
     if not samples.size:
-        raise DataError("The WAV file holds no samples. Remove it.")
+        raise DataError("The WAV file holds no samples, or its header was never finished. Save it again.")
     if samples.shape[1] == 1:
         return samples[:, 0], rate
     counters.count("audio_mixed_to_mono", f"A sound has {samples.shape[1]} channels, which were averaged.")
@@ -157,20 +149,14 @@ def _labels(
     if len(folders) < len(names):
         loose = paths.join(root, next(name for name in names if "/" not in name))
         if class_names is not None:
-            raise ConfigError(
-                f"class_names needs each sound in the folder of a class, but {loose} is in none."
-            )
+            raise ConfigError(f"class_names needs each sound in the folder of a class, but {loose} is in none.")
         if folders:
             counters.logger.warning("The sounds get no labels, because %s is in no folder of a class.", loose)
         return None, {}
     # The other splits' classes count too, so that a split that lacks one still agrees with them.
-    found = set(folders).union(
-        *(image_files.subfolders(target, path) for path in splits.siblings(target, root))
-    )
+    found = set(folders).union(*(image_files.subfolders(target, path) for path in splits.siblings(target, root)))
     ordered = sorted(sorted(found), key=int if all(name.isdecimal() for name in found) else str)
-    class_map = classes.resolve(
-        {name: name for name in ordered}, where=root, class_names=class_names, first=0
-    )
+    class_map = classes.resolve({name: name for name in ordered}, where=root, class_names=class_names, first=0)
     try:
         return class_map.convert(folders), class_map.names
     except DataError as error:

@@ -64,9 +64,7 @@ class FitAudio(Map):
             )
         rate = example["sample_rate"]
         if rate != self.sample_rate and not (_LOWEST_RATE <= rate <= _HIGHEST_RATE and rate == int(rate)):
-            raise DataError(
-                f"The sample rate is {rate}, not whole hertz from {_LOWEST_RATE} to {_HIGHEST_RATE:,}."
-            )
+            raise DataError(f"The sample rate is {rate}, not whole hertz from {_LOWEST_RATE} to {_HIGHEST_RATE:,}.")
         if rate != self.sample_rate and not self.resample:
             raise DataError(
                 f"The sound is sampled at {rate} Hz, but sample_rate is {self.sample_rate}. Set "
@@ -119,8 +117,8 @@ class ToSpectrogram(SpectrogramFormat, Map):
             needed = 1 - (framing.frame_length - self.audio_length) // framing.hop
             raise ConfigError(
                 f"audio_length is {self.audio_length}, but spec_shape={self.spec_shape} at "
-                f"overlap={self.overlap} covers only {framing.span} samples. Use spec_shape=({needed}, {bins}) "
-                "or a shorter audio_length."
+                f"overlap={self.overlap} covers only {framing.span} samples. Use "
+                f"spec_shape=({needed}, {bins}), or a shorter audio_length."
             )
         if self._mel and not self._mel.num_bands:
             raise ConfigError(f"mel_downscale={self.mel_downscale} leaves no band of {bins} bins. Lower it.")
@@ -148,9 +146,7 @@ class ToSpectrogram(SpectrogramFormat, Map):
     def to_waves(self, spectrograms: Array) -> Array:
         """The way back, in NumPy or JAX: float32 [..., *shape] to [..., audio_length, 1]."""
         if spectrograms.shape[-3:] != self.shape:
-            raise ConfigError(
-                f"These settings give the shape {self.shape}, but the array is {spectrograms.shape}."
-            )
+            raise ConfigError(f"These settings give the shape {self.shape}, but the array is {spectrograms.shape}.")
         linear = spectrogram.mel_to_linear(spectrograms, self._mel) if self._mel else spectrograms
         return spectrogram.linear_to_wave(linear, self._framing, ifreq=self._ifreq)[..., None]
 

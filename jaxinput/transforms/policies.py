@@ -15,6 +15,7 @@ from jaxinput.ops.augment.operations import Scene
 from jaxinput.ops.augment.tables import POLICIES
 from jaxinput.ops.image import PLAIN, Encoded
 from jaxinput.ops.masks import DeferredMasks
+from jaxinput.ops.sampling import Axis
 from jaxinput.settings import Probability, unknown_name
 from jaxinput.transforms.base import RandomMap
 from jaxinput.transforms.geometry import boxes_of, image_of
@@ -57,9 +58,7 @@ class RandAugment(RandomMap):
 
     def random_map(self, example: Example, rng: np.random.Generator) -> Example:
         scene = _scene(example, self.name, self.keep_border_strips)
-        result = policies.rand_augment(
-            scene, Draws(rng), num_layers=self.num_layers, magnitude=self.magnitude
-        )
+        result = policies.rand_augment(scene, Draws(rng), num_layers=self.num_layers, magnitude=self.magnitude)
         return _showing(example, scene, result)
 
 
@@ -81,9 +80,7 @@ class AugMix(RandomMap):
 
     def random_map(self, example: Example, rng: np.random.Generator) -> Example:
         scene, policy = _scene(example, self.name), POLICIES[self.policy]
-        image = policies.aug_mix(
-            scene, policy, Draws(rng), width=self.width, depth=self.depth, alpha=self.alpha
-        )
+        image = policies.aug_mix(scene, policy, Draws(rng), width=self.width, depth=self.depth, alpha=self.alpha)
         return {**example, "image": image}
 
 
@@ -136,15 +133,18 @@ def _pixels(example: Example, step: str) -> np.ndarray:
             f"The step {step!r} needs uint8 pixels, but the image is normalised or has become {image.dtype}. "
             'Put the step earlier, as with insert(step, before="flip").'
         )
+    unedited = image.size == image.stored_size and (image.rows, image.columns) == tuple(
+        Axis.of(range(side)) for side in image.size
+    )
+    if unedited and not isinstance(image.pixels, Encoded):
+        return np.require(image.pixels, requirements=["C", "W"])  # Numba compiles anew for read-only arrays.
     return np.asarray(image.astype(np.uint8))
 
 
 def _scene(example: Example, step: str, keep_border_strips: bool = False) -> Scene:
     image = _pixels(example, step)
     boxes = boxes_of(example) if "boxes" in example else np.empty((0, 4))
-    return Scene(
-        image, box_ops.to_fractions(boxes, *image.shape[:2]), np.arange(len(boxes)), keep_border_strips
-    )
+    return Scene(image, box_ops.to_fractions(boxes, *image.shape[:2]), np.arange(len(boxes)), keep_border_strips)
 
 
 def _showing(example: Example, before: Scene, after: Scene) -> Example:

@@ -135,9 +135,7 @@ def test_jit_and_grad(tmp_path):
     FrequencyNormalizer(train_root_dir=tmp_path, normalizer_margin=0.5).save([ramp(0, 1)])
     normalizer, values = FrequencyNormalizer(train_root_dir=tmp_path), ramp(0.5, 9)
     gradient = jax.jit(jax.grad(lambda x: normalizer.normalize(x).sum()))(values)
-    np.testing.assert_allclose(
-        gradient[0, :, :, 0], [[1, 1 / 2, 1 / 3], [0, 0, 0]], rtol=1e-6
-    )  # Frame 1 is clipped.
+    np.testing.assert_allclose(gradient[0, :, :, 0], [[1, 1 / 2, 1 / 3], [0, 0, 0]], rtol=1e-6)  # Frame 1 is clipped.
     gradient = jax.jit(jax.grad(lambda y: normalizer.denormalize(y).sum()))(values)
     np.testing.assert_allclose(gradient[0, 0, :, 0], [1, 2, 3], rtol=1e-6)
     assert jax.eval_shape(normalizer.normalize, values.astype(ml_dtypes.bfloat16)).dtype == ml_dtypes.bfloat16

@@ -30,9 +30,7 @@ def scene(boxes, size=(40, 60), **settings):
 
 def test_integers_and_orders_are_uniform():
     source = draws()
-    assert np.bincount([source.integer(2, 4) for _ in range(3000)]) == pytest.approx(
-        [0, 0, 1e3, 1e3, 1e3], abs=90
-    )
+    assert np.bincount([source.integer(2, 4) for _ in range(3000)]) == pytest.approx([0, 0, 1e3, 1e3, 1e3], abs=90)
     counts = np.unique([source.order(3) for _ in range(3000)], axis=0, return_counts=True)[1]
     assert counts == pytest.approx([500] * 6, abs=70)
 
@@ -55,9 +53,7 @@ def test_contrast_pivots_on_the_mean_grey():
     ("level", "expected"), [(0, [255, 128, 127, 0]), (10, [0, 127, 128, 255]), (15, [0, 127, 127, 0])]
 )
 def test_solarize_inverts_nothing_at_full_strength_and_half_at_level_15(level, expected):
-    start = Scene(
-        np.uint8([[0, 127, 128, 255]])[..., None].repeat(3, axis=2), np.zeros((0, 4), "f"), np.arange(0)
-    )
+    start = Scene(np.uint8([[0, 127, 128, 255]])[..., None].repeat(3, axis=2), np.zeros((0, 4), "f"), np.arange(0))
     assert operations.apply(start, Step("Solarize", 1, level), 1, draws()).image[0, :, 0].tolist() == expected
 
 
@@ -109,9 +105,7 @@ def test_a_moved_box_bounds_its_moved_mask(move):
     rows, columns = np.nonzero(geometry.move_masks(mask, move)[0])
     box = geometry.move_boxes(np.float32([[4, 8, 12, 28]]) / 32, move, 32, 32)[0] * 32
     snap = 1 if isinstance(move, geometry.Rotate) else 0  # Turned corners are truncated to whole pixels.
-    assert box.tolist() == pytest.approx(
-        [rows.min(), columns.min(), rows.max() + 1, columns.max() + 1], abs=snap
-    )
+    assert box.tolist() == pytest.approx([rows.min(), columns.min(), rows.max() + 1, columns.max() + 1], abs=snap)
 
 
 @given(

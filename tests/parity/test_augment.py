@@ -73,9 +73,7 @@ def assert_pixels(image, case, key="image"):
     np.testing.assert_array_equal(image, case["arrays"][key], err_msg=describe(case), strict=True)
 
 
-@pytest.mark.parametrize(
-    ("name", "count"), [("ops_colour", 37), ("ops_geometry", 23), ("ops_inside_boxes", 11)]
-)
+@pytest.mark.parametrize(("name", "count"), [("ops_colour", 37), ("ops_geometry", 23), ("ops_inside_boxes", 11)])
 def test_operations(cases, name, count):
     for case in cases(name, count):
         draws = Pinned(integers=case["int_draws"])
@@ -103,9 +101,7 @@ def test_contrast_uses_the_mean_and_not_the_pixel_count(cases):
 def test_boxes_of_full_size_images(cases):
     for case in cases("boxes_full_size", 50):
         move = operations.MOVES[our_name(case["op"])](case["sign"] * case["level"] / 10)
-        assert_boxes(
-            geometry.widen_to_strips(geometry.move_boxes(case["boxes"], move, *case["image_hw"])), case
-        )
+        assert_boxes(geometry.widen_to_strips(geometry.move_boxes(case["boxes"], move, *case["image_hw"])), case)
 
 
 def test_every_sub_policy(cases):
@@ -126,9 +122,7 @@ def test_rand_augment(cases):
 
 def aug_mix(case, policy, sub_policy):
     draws = Pinned(case["u"], [sub_policy], [case["weights"], [case["m"], 1 - case["m"]]])
-    return policies.aug_mix(
-        case["scene"], policy, draws, width=len(case["weights"]), depth=case["depth"], alpha=1
-    )
+    return policies.aug_mix(case["scene"], policy, draws, width=len(case["weights"]), depth=case["depth"], alpha=1)
 
 
 def test_aug_mix(cases):

@@ -62,10 +62,7 @@ def test_spectrograms_and_their_inverses(shared, name, data_type):
 def test_mel_conversions(shared, name):
     golden, params = load(shared, name)
     assert errors(spectrogram.linear_to_mel(golden["linear"], mel_scale(params)), golden["mel"]).max() <= 1e-4
-    assert (
-        errors(spectrogram.mel_to_linear(golden["mel"], mel_scale(params)), golden["mel_to_linear"]).max()
-        <= 1e-4
-    )
+    assert errors(spectrogram.mel_to_linear(golden["mel"], mel_scale(params)), golden["mel_to_linear"]).max() <= 1e-4
     waves = Spectrogram(**params, data_normalizer="none").to_waves(golden["mel"])
     np.testing.assert_allclose(waves, golden["mel_to_wave"], 0, 1e-4, strict=True)
 
@@ -98,9 +95,7 @@ def test_normalizers(shared, tmp_path, kind, files):
         np.testing.assert_allclose(normalizer.load(), golden[f"{kind}_table"], 1e-5, 1e-5)
     normalized = normalizer.normalize(golden["x"])
     np.testing.assert_allclose(normalized, golden[f"{kind}_normalized"], 0, 1e-5, strict=True)
-    np.testing.assert_allclose(
-        normalizer.denormalize(normalized), golden[f"{kind}_denormalized"], 0, 1e-4, strict=True
-    )
+    np.testing.assert_allclose(normalizer.denormalize(normalized), golden[f"{kind}_denormalized"], 0, 1e-4, strict=True)
 
 
 def test_the_files_are_laid_out_as_gansynth_lays_them_out(shared, tmp_path):
@@ -110,9 +105,6 @@ def test_the_files_are_laid_out_as_gansynth_lays_them_out(shared, tmp_path):
 
     def layout(root):
         files = (root / "assets").iterdir()
-        return {
-            file.name: file.stat().st_size and {k: v.shape for k, v in np.load(file).items()}
-            for file in files
-        }
+        return {file.name: file.stat().st_size and {k: v.shape for k, v in np.load(file).items()} for file in files}
 
     assert layout(tmp_path) == layout(shared / "golden/spectrogram/run")

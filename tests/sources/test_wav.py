@@ -135,9 +135,7 @@ def test_a_stray_sound_does_not_hide_a_folder_of_pictures(tmp_path):
 def test_one_real_sound_in_four_encodings(shared):
     source = open_source(shared / "data/foreign/audio/wav_encodings")
     examples = [source[index] for index in range(len(source))]
-    assert [(example["audio"].shape, example["sample_rate"]) for example in examples] == [
-        ((14336,), 44100)
-    ] * 4
+    assert [(example["audio"].shape, example["sample_rate"]) for example in examples] == [((14336,), 44100)] * 4
     assert np.abs(examples[0]["audio"]).max() > 0.05
     for example in examples[1:]:
         np.testing.assert_allclose(example["audio"], examples[0]["audio"], atol=2 / 128)

@@ -57,9 +57,7 @@ def test_the_data_types_differ_only_as_described():
     linear, phase = make(data_type="linear"), make(data_type="phase")
     np.testing.assert_array_equal(make(mel_downscale=None), linear)
     np.testing.assert_array_equal(make(data_type="linear", ifreq=False), phase)
-    np.testing.assert_allclose(
-        np.cos(np.pi * linear[..., 1].cumsum(axis=0)), np.cos(np.pi * phase[..., 1]), atol=1e-4
-    )
+    np.testing.assert_allclose(np.cos(np.pi * linear[..., 1].cumsum(axis=0)), np.cos(np.pi * phase[..., 1]), atol=1e-4)
     assert make(mel_downscale=3).shape == (64, 42, 2)
 
 

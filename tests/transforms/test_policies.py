@@ -7,7 +7,7 @@ import pytest
 from jaxinput.errors import ConfigError
 from jaxinput.example import EXTRA_INSTANCE_KEYS
 from jaxinput.ops.augment.tables import POLICIES
-from jaxinput.transforms import Normalize, RandomFlip, policies
+from jaxinput.transforms import FitLongSide, Normalize, RandomFlip, policies
 from jaxinput.transforms.policies import AugMix, AutoAugment, GridMask, RandAugment, policy_transform
 from tests.ops.test_augment import OnlyRandom
 
@@ -77,13 +77,9 @@ def test_boxes_and_masks_sit_on_their_objects():
 
 
 def test_a_flip_and_encoded_masks_are_followed():
-    polygons = [
-        [[left, top, right, top, right, bottom, left, bottom]] for top, left, bottom, right in BOXES.tolist()
-    ]
+    polygons = [[[left, top, right, top, right, bottom, left, bottom]] for top, left, bottom, right in BOXES.tolist()]
     flipped = RandomFlip(probability=1).random_map({**example(), "masks": polygons}, OnlyRandom(0))
-    result = AutoAugment(policy="test").random_map(
-        flipped, OnlyRandom(1)
-    )  # Moves by 100 pixels, to the right.
+    result = AutoAugment(policy="test").random_map(flipped, OnlyRandom(1))  # Moves by 100 pixels, to the right.
     np.testing.assert_allclose(result["boxes"], [[100, 190, 180, 270], [30, 120, 70, 220]], atol=1)
     np.testing.assert_array_equal(np.asarray(result["masks"]).any(axis=0), result["image"][..., 0] == 255)
     assert result["tags"] == ["b", "c"]
@@ -109,9 +105,7 @@ def test_aug_mix_moves_no_box():
 )
 def test_grid_mask_has_its_probability_and_its_angles(monkeypatch, transform, share, mean, deviation):
     angles, rng = [], OnlyRandom(0)
-    monkeypatch.setattr(
-        policies.gridmask, "grid_mask", lambda image, grid, ratio: angles.append(grid.degrees)
-    )
+    monkeypatch.setattr(policies.gridmask, "grid_mask", lambda image, grid, ratio: angles.append(grid.degrees))
     for _ in range(2000):
         transform.random_map({"image": np.zeros((8, 8, 3), np.uint8)}, rng)
     assert len(angles) / 2000 == pytest.approx(share, abs=0.03)
@@ -120,10 +114,15 @@ def test_grid_mask_has_its_probability_and_its_angles(monkeypatch, transform, sh
 
 def test_the_stream_is_pinned():
     """A checkpoint must resume the same stream in later releases."""
-    sums = [
-        sum(int(t.random_map(example(), OnlyRandom(seed))["image"].sum()) for seed in range(4)) for t in EVERY
-    ]
+    sums = [sum(int(t.random_map(example(), OnlyRandom(seed))["image"].sum()) for seed in range(4)) for t in EVERY]
     assert sums == [52558176, 40771878, 56265135, 36720000, 68628000, 82908000, 37547937, 30090510]
+
+
+def test_a_resized_image_is_rounded_to_uint8_first():
+    smaller = FitLongSide(image_size=100).map({"image": example()["image"]})
+    rounded = {**smaller, "image": np.asarray(smaller["image"]).round().astype(np.uint8)}
+    step = GridMask(probability=1)
+    assert_same(step.random_map(smaller, OnlyRandom(0)), step.random_map(rounded, OnlyRandom(0)))
 
 
 def test_a_normalised_image_is_refused():

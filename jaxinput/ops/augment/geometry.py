@@ -124,9 +124,7 @@ def widen_to_strips(boxes: np.ndarray) -> np.ndarray:
     """Turns a box that is flat against a border into a strip 5% wide there, as the reference does."""
     low, high = boxes[:, :2], boxes[:, 2:]
     flat = low == high
-    return np.concatenate(
-        [np.where(flat, low.clip(max=0.95), low), np.where(flat, high.clip(min=0.05), high)], axis=1
-    )
+    return np.concatenate([np.where(flat, low.clip(max=0.95), low), np.where(flat, high.clip(min=0.05), high)], axis=1)
 
 
 @kernel

@@ -113,17 +113,11 @@ def _move(scene: Scene, move: geometry.Move) -> Scene:
         visible = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
         boxes, rows = boxes[visible], rows[visible]
     image = geometry.move_image(scene.image, move)
-    return dataclasses.replace(
-        scene, image=image, boxes=boxes, rows=rows, moves=(*scene.moves, (_WHOLE, move))
-    )
+    return dataclasses.replace(scene, image=image, boxes=boxes, rows=rows, moves=(*scene.moves, (_WHOLE, move)))
 
 
-def _inside_boxes(
-    scene: Scene, name: str, probability: float, strength: float, sign: int, draws: Draws
-) -> Scene:
-    chosen = [
-        _pixel_corners(scene, row) for row in draws.order(len(scene.boxes)) if draws.chance(probability)
-    ]
+def _inside_boxes(scene: Scene, name: str, probability: float, strength: float, sign: int, draws: Draws) -> Scene:
+    chosen = [_pixel_corners(scene, row) for row in draws.order(len(scene.boxes)) if draws.chance(probability)]
     regions = [(slice(y0, y1 + 1), slice(x0, x1 + 1)) for y0, x0, y1, x1 in filter(None, chosen)]
     if not regions:
         return scene
