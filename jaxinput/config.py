@@ -11,14 +11,14 @@ from jaxinput import recipes, transforms
 from jaxinput.config_files import read_config
 from jaxinput.errors import ConfigError
 from jaxinput.loading.loader import Loader
-from jaxinput.recipes.base import MODES, PlainList, Recipe
-from jaxinput.settings import unknown_name
+from jaxinput.recipes.base import MODES, Mode, PlainList, Recipe
+from jaxinput.settings import convert, unknown_name
 from jaxinput.sources.opening import open_source
 from jaxinput.transforms.base import Transform
 
 _LOADER_KEYS = [name for name, p in inspect.signature(Loader).parameters.items() if p.kind is p.KEYWORD_ONLY]
 _SOURCE_KEYS = ["images", "split", "format"]
-_OWN_KEYS = ["base", "recipe", "transforms", "data", "source_options"]
+_OWN_KEYS = ["base", "recipe", "transforms", "insert", "remove", "data", "source_options"]
 
 
 class Config(NamedTuple):
@@ -68,8 +68,14 @@ def resolve(
         source_options = {key: settings.pop(key) for key in _SOURCE_KEYS if key in settings}
         source_options |= _mapping(settings.pop("source_options", None), "source_options")
         data, lists = settings.pop("data", None), _mapping(settings.pop("transforms", None), "transforms")
+        inserted, removed = (_list(settings.pop(key, None), key) for key in ("insert", "remove"))
         recipe = _recipe(settings.pop("recipe", None), settings, spelled=bool(lists))
-        return Config(_spelled(recipe, lists, custom_transforms or {}), loader_options, data, source_options)
+        recipe = _spelled(recipe, lists, custom_transforms or {})
+        for entry in inserted:
+            recipe = _inserted(recipe, _mapping(entry, "An entry of insert"), custom_transforms or {})
+        for name in removed:
+            recipe = recipe.remove(convert(name, str, "remove"))
+        return Config(recipe, loader_options, data, source_options)
     except ConfigError as error:
         raise ConfigError(f"{os.fspath(config)}: {error}") from None
 
@@ -92,10 +98,17 @@ def _spelled(recipe: Recipe, lists: Mapping[str, Any], custom: Mapping[str, Any]
     for mode, entries in ({"predict": lists["eval"], **lists} if "eval" in lists else lists).items():
         if mode not in MODES:
             raise unknown_name("`transforms` has a list for the unknown mode", mode, MODES)
-        if not isinstance(entries, list):
-            raise ConfigError(f"transforms.{mode} must be a list, such as [Decode, RandomFlip].")
-        recipe = recipe.with_transforms([_transform(entry, custom) for entry in entries], modes=mode)  # type: ignore[arg-type]
+        steps = [_transform(entry, custom) for entry in _list(entries, f"transforms.{mode}")]
+        recipe = recipe.with_transforms(steps, modes=convert(mode, Mode, "mode"))
     return recipe
+
+
+def _inserted(recipe: Recipe, entry: Mapping[str, Any], custom: Mapping[str, Any]) -> Recipe:
+    types = {"before": str, "after": str, "modes": str | tuple[str, ...], "name": str, "until_step": int}
+    for key in entry.keys() - {"transform", *types}:
+        raise unknown_name("An entry of insert has no key", key, ["transform", *types])
+    place = {key: convert(entry[key], kind, key) for key, kind in types.items() if key in entry}
+    return recipe.insert(_transform(entry.get("transform"), custom), **place)
 
 
 def _transform(entry: Any, custom: Mapping[str, Any]) -> Any:
@@ -135,3 +148,9 @@ def _mapping(value: Any, label: str) -> dict[str, Any]:
     if value is not None and not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
         raise ConfigError(f"{label} must be `key: value` pairs, not {value!r}.")
     return dict(value or {})
+
+
+def _list(value: Any, label: str) -> list[Any]:
+    if value is not None and not isinstance(value, list | tuple):
+        raise ConfigError(f"{label} must be a list, not {value!r}.")
+    return list(value or ())

@@ -115,6 +115,9 @@ class Loader:
         self._placement = Placement(sharding, self.global_batch_size)
         self._transforms = self.recipe.transforms(self.mode)
         self.recipe._check(self.source, self.mode)
+        for number, step in enumerate(self._transforms):
+            step.check(self.source, self._transforms[:number])
+        self._outputs = self.recipe._outputs(self.mode) + sum((step.outputs() for step in self._transforms), ())
         buckets = self.recipe._buckets(self.source, self.mode)
         self._plan = _make_plan(self.source, buckets, options)
         planned = None if self.recipe.use_fake_data else self._plan.num_steps
@@ -124,7 +127,7 @@ class Loader:
         pipeline = Pipeline(
             self._cache or self.source, self._plan, self._transforms, buckets.fields if buckets else [{}]
         )
-        with_ids = "source_ids" in self.recipe._outputs(self.mode) + self.recipe._kept()
+        with_ids = "source_ids" in self._outputs + self.recipe._kept()
         ids = self._source_ids() if with_ids else None
         self._batcher = Batcher(pipeline, ids, with_ids=with_ids, skip=options.on_error == "skip")
         self._finishers: dict[int, Finisher] = {}
@@ -203,7 +206,7 @@ class Loader:
 
     def _describe(self, example: Example) -> Schema:
         capacity = (lambda: self._capacity) if self._options.compact else None
-        return Schema(example, self.recipe._outputs(self.mode), self.recipe._kept(), self._transforms, capacity)
+        return Schema(example, self._outputs, self.recipe._kept(), self._transforms, capacity)
 
     @functools.cached_property
     def _capacity(self) -> int:

@@ -1,12 +1,14 @@
 """Arrays that are described now and written later, straight into their row of the batch."""
 
 import abc
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from jaxinput.ops import simd
 from jaxinput.ops.jit import kernel
 
 #: Rebuilds one field of a whole batch from compact parts. Pure, and works on NumPy and JAX arrays alike.
@@ -64,7 +66,10 @@ class Padded(Deferred):
             self.values.astype(self.dtype).write(out[:count])
         else:
             out[:count] = self.values
-        out[count:] = self.fill
+        if out.nbytes > _LARGE and np.ndim(self.fill) == 0:
+            _scatter(out[count:].reshape(-1).view(np.uint8), _pattern(self.fill, self.dtype), _NO_ROWS, _NO_VALUES, 0)
+        else:
+            out[count:] = self.fill
 
 
 class Scatter(Deferred):
@@ -81,18 +86,32 @@ class Scatter(Deferred):
         self.fill, self.index, self.values, self.start = fill, index, values, start
 
     def write(self, out: np.ndarray) -> None:
-        bits = _UNSIGNED[self.dtype.itemsize]
-        values = self.values.astype(self.dtype, copy=False)
-        fill = np.array((self.fill,), self.dtype)
-        _scatter(out.reshape(-1).view(bits), fill.view(bits), self.index, values.view(bits), self.start)
+        values = self.values.astype(self.dtype, copy=False).view(np.uint8)
+        _scatter(out.reshape(-1).view(np.uint8), _pattern(self.fill, self.dtype), self.index, values, self.start)
 
 
-_UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+_LARGE = 1 << 16
+_NO_ROWS, _NO_VALUES = np.zeros(0, np.int32), np.zeros((0, 1), np.uint8)
+
+
+@functools.lru_cache(maxsize=64)
+def _pattern(fill: Any, dtype: np.dtype) -> np.ndarray:
+    """128 bytes of `fill`, so that a cache line of it can begin at any of the first 64."""
+    return np.full(128 // dtype.itemsize, fill, dtype).view(np.uint8)
 
 
 @kernel
-def _scatter(out: np.ndarray, fill: np.ndarray, index: np.ndarray, values: np.ndarray, start: int) -> None:
-    out[:] = fill[0]
+def _scatter(out: np.ndarray, pattern: np.ndarray, index: np.ndarray, values: np.ndarray, start: int) -> None:
+    """Works on bytes, and so serves every dtype. The fill bypasses the cache."""
+    head = min(-np.int64(out.ctypes.data) % 64, len(out))
+    tail = head + (len(out) - head) // 64 * 64
+    for at in range(head):
+        out[at] = pattern[at]
+    for at in range(head, tail, 64):
+        simd.stream(out, at, pattern, head)
+    for at in range(tail, len(out)):
+        out[at] = pattern[at % 64]
+    simd.fence()
     width = values.shape[1]
     for n in range(len(index)):
         at = (index[n] - start) * width

@@ -12,7 +12,7 @@ import numpy as np
 from jaxinput.errors import ConfigError
 from jaxinput.settings import FloatName, Settings, convert, unknown_name
 from jaxinput.source import Source
-from jaxinput.transforms.base import Transform
+from jaxinput.transforms.base import Combine, Transform
 from jaxinput.transforms.user import as_transform
 
 Mode = Literal["train", "eval", "predict"]
@@ -114,11 +114,13 @@ class Recipe(Settings, abc.ABC):
         """A recipe with one more step: a transform, a Grain `Map` or `RandomMap`, or a function.
 
         It goes before or after the named step, in every mode that has that step unless `modes` says otherwise.
-        With neither, it goes last.
+        With neither, it goes last. A step that combines records is for training only, by default.
         """
         if before is not None and after is not None:
             raise ConfigError("Give insert either before= or after=, not both.")
         new = as_transform(step, name=name, until_step=until_step)
+        if modes is None and isinstance(new, Combine):
+            modes = "train"
         return self._edited("after" if before is None else "before", before or after, (new,), modes)
 
     def replace(self, name: str, step: Any, *, modes: Mode | Sequence[Mode] | None = None) -> Self:

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import grain
@@ -11,6 +11,7 @@ import numpy as np
 from jaxinput.example import Example
 from jaxinput.ops.deferred import Deferred
 from jaxinput.settings import Natural, Settings
+from jaxinput.source import Source
 
 Batch = dict[str, Any]
 #: For each axis of a field, the mesh axes that it is split over, as in a `PartitionSpec`.
@@ -28,6 +29,13 @@ class Transform(Settings):
 
     name: str
     until_step: Natural | None = None
+
+    def check(self, source: Source, earlier: Sequence["Transform"]) -> None:
+        """Raises `ConfigError` if this step cannot work on `source` after the `earlier` steps."""
+
+    def outputs(self) -> tuple[str, ...]:
+        """The fields that this step adds to the batch of any recipe."""
+        return ()
 
     def padding(self, key: str) -> Any:
         """What the batch field `key` holds in padding rows, if this transform makes it and that is not 0."""
