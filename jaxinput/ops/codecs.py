@@ -148,9 +148,7 @@ def _tidied(data: bytes) -> bytes:
         parts.append(segment)
         if marker == _END_OF_IMAGE:
             return b"".join(parts)
-    raise DataError(
-        f"The JPEG is truncated: it ends after {len(data)} bytes, before its end marker. {_REPLACE}"
-    )
+    raise DataError(f"The JPEG is truncated: it ends after {len(data)} bytes, before its end marker. {_REPLACE}")
 
 
 def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
@@ -200,9 +198,7 @@ def _decode_with_pillow(data: bytes) -> np.ndarray:
         if image.mode.startswith("I;16"):
             return np.repeat((np.asarray(image) >> 8).astype(np.uint8)[..., None], 3, axis=2)
         if image.mode in ("I", "F"):
-            raise DataError(
-                "The image has signed or 32-bit pixels of unknown range. Save it with 8 or 16 bits."
-            )
+            raise DataError("The image has signed or 32-bit pixels of unknown range. Save it with 8 or 16 bits.")
         image.load()
         image.info.pop("transparency", None)
         rgb: Image.Image = image if image.mode == "RGB" else image.convert("RGB")

@@ -98,6 +98,8 @@ def _from_polygons(polygons: list[Any], height: int, width: int) -> np.ndarray:
     outlines = []
     for polygon in polygons:
         points = _numbers(polygon, "polygon's coordinates")
+        if not len(points):
+            continue
         if len(points) < 6:
             counters.count("short_polygons", "Dropped a polygon of fewer than three points from its mask.")
             continue

@@ -52,9 +52,7 @@ def open(
         except DataError as error:
             raise error.at(file.path) from None
 
-    index = index_store.load(
-        "coco-1", build, storage=target.storage, root=root, files=[file], settings=box_format
-    )
+    index = index_store.load("coco-1", build, storage=target.storage, root=root, files=[file], settings=box_format)
     return AnnotatedImages(
         index=index,
         storage=target.storage,
@@ -76,18 +74,21 @@ def open(
 
 def _annotation_files(target: Target) -> list[Entry]:
     """The named files that are JSON, or else the COCO files nearest to the top of the named folders."""
-    if named := [
-        entry for entry in target.files(0)[:_MOST_FILES_A_FOLDER] if _JSON_START.match(_head(target, entry))
-    ]:
-        return named if len(target.entries) == 1 else [e for e in named if _COCO_KEY.search(_head(target, e))]
+    if named := [entry for entry in target.files(0)[:_MOST_FILES_A_FOLDER] if _JSON_START.match(_head(target, entry))]:
+        return named if len(target.entries) == 1 else [e for e in named if _is_coco(target, e)]
     for depth in (1, 2, 3):
-        folders = image_files.by_folder(
-            entry for entry in target.files(depth) if entry.path[-5:].lower() == ".json"
-        )
+        folders = image_files.by_folder(entry for entry in target.files(depth) if entry.path[-5:].lower() == ".json")
         candidates = [entry for entries in folders.values() for entry in entries[:_MOST_FILES_A_FOLDER]]
-        if found := [entry for entry in candidates if _COCO_KEY.search(_head(target, entry))]:
+        if found := [entry for entry in candidates if _is_coco(target, entry)]:
             return found
     return []
+
+
+def _is_coco(target: Target, entry: Entry) -> bool:
+    keys = _COCO_KEY.findall(_head(target, entry))
+    # Label Studio's YOLO export has a notes.json of categories alone.
+    may_follow = entry.size > len(target.head(entry)) and entry.name != "notes.json"
+    return "images" in keys or (bool(keys) and may_follow)
 
 
 def _head(target: Target, entry: Entry) -> str:

@@ -35,9 +35,7 @@ class _FolderImages(ImageFiles):
 
 
 def recognises(target: Target) -> bool:
-    return any(
-        image_files.is_image(target, entry) for depth in (1, 2, 3, 4) for entry in target.files(depth)[:256]
-    )
+    return any(image_files.is_image(target, entry) for depth in (1, 2, 3, 4) for entry in target.files(depth)[:256])
 
 
 def open(
@@ -86,14 +84,10 @@ def _chosen_folder(target: Target, folder: str, split: str | None) -> str:
         parts = {name: path for name, path in inside.items() if splits.is_split(name)}
         if len(parts) > 1 or len(parts) == len(inside) > 0:
             folder, split = splits.choose(parts, split, target.name), None
-        elif len(inside) == 1 and not any(
-            image_files.is_image(target, entry) for entry in target.listdir(folder)
-        ):
+        elif len(inside) == 1 and not any(image_files.is_image(target, entry) for entry in target.listdir(folder)):
             ((name, only),) = inside.items()
             is_class = any(image_files.is_image(target, entry) for entry in target.listdir(only))
-            if name.lower() not in image_files.IMAGE_FOLDERS and (
-                is_class or splits.siblings(target, folder)
-            ):
+            if name.lower() not in image_files.IMAGE_FOLDERS and (is_class or splits.siblings(target, folder)):
                 break
             folder = only
         elif split is not None and split in inside:
@@ -134,9 +128,7 @@ def _build(target: Target, root: str, files: list[Entry]) -> tuple[dict[str, np.
 
 def _class_list(target: Target, root: str, own: set[str]) -> list[str]:
     """The training split's classes and then any others, so that a split that lacks some still agrees."""
-    training = [
-        path for path in splits.siblings(target, root) if paths.basename(path).lower().startswith("train")
-    ]
+    training = [path for path in splits.siblings(target, root) if paths.basename(path).lower().startswith("train")]
     first = set(image_files.subfolders(target, training[0])) if training else set()
     if paths.basename(root).lower().startswith("train") or not first & own:
         first = own

@@ -65,13 +65,11 @@ def open(
                 box_format,
                 difficult_as_crowd,
             )
-        every_picture = {
-            paths.relative(entry.path, root) for entries in pictures.values() for entry in entries
-        }
+        every_picture = {paths.relative(entry.path, root) for entries in pictures.values() for entry in entries}
         if files == every_file and target.folder and (spare := sorted(every_picture - set(found.files))):
             found.notes["images_without_annotations"] = (
-                f"Images without an XML file are left out ({len(spare)}: {table.some(spare)}). To train on one "
-                "as background, give it an XML file without objects."
+                f"Images without an XML file are left out ({len(spare)}: {table.some(spare)}). To train on "
+                "one as background, give it an XML file without objects."
             )
         columns, metadata = found.finish()
         found.notes.update(table.box_format_notes(columns, box_format))
@@ -94,9 +92,7 @@ def open(
         name=target.name,
         root=root,
         location=image_files.Location(root),
-        classes=classes.resolve(
-            {name: name for name in names}, where=target.name, used=used, class_names=class_names
-        ),
+        classes=classes.resolve({name: name for name in names}, where=target.name, used=used, class_names=class_names),
         exif=exif,
         check_sizes=check_sizes,
     )
@@ -155,9 +151,9 @@ def _parsed(storage: Storage, files: list[Entry]) -> Iterator[tuple[Entry, Eleme
 def _parse(data: bytes) -> ElementTree.Element:
     content = text.decode(data)
     if declared := _ENCODING.match(data):
-        with contextlib.suppress(LookupError, ValueError):
-            if content.encode() != data:  # Valid UTF-8 is UTF-8, whatever is declared.
-                content = data.decode(declared[1].decode())
+        with contextlib.suppress(LookupError, ValueError):  # Editors save without changing the declaration.
+            encoding = declared[1].decode()
+            content = data.decode(encoding) if "<".encode(encoding) == b"<" else content
     if "<!ENTITY" in content:
         raise DataError("The XML declares entities, which are not expanded here. Write their text out.")
     try:
@@ -192,14 +188,14 @@ def _add(
     difficult_as_crowd: bool,
 ) -> None:
     element = ElementTree.Element("annotation") if isinstance(annotation, DataError) else annotation
-    own, named = stem(file.name), paths.basename(image_files.portable(_text(element, "filename")))
+    own, named = stem(file.name), re.split(r"[/\\]", _text(element, "filename"))[-1]
     # <filename> goes stale when files are renamed, so the XML file's own name comes first.
     guesses = [named if stem(named) == own else own, own, own.lower(), named, named.lower(), stem(named)]
     picture = next((pictures[name] for name in guesses if name in pictures), None)
     origin = paths.relative(file.path, root)
     record = found.add_image(
         own,
-        paths.relative(picture, root) if picture else named,
+        paths.relative(picture, root) if picture else own,
         height=_text(element, "size/height").replace(",", "."),
         width=_text(element, "size/width").replace(",", "."),
         origin=origin,
@@ -209,7 +205,7 @@ def _add(
             raise annotation
         objects = [_object(item, number) for number, item in enumerate(element.findall("object"), 1)]
         if picture is None:
-            raise DataError(f"There is no image named {named or own!r} or like the XML file. Restore it.")
+            raise DataError(f"There is no image named {named or own!r:.200} or like the XML file. Restore it.")
     except DataError as error:
         found.problems[record] = error.cause
         return
@@ -230,20 +226,14 @@ def _object(item: ElementTree.Element, number: int) -> tuple[str, list[float], b
         raise DataError(f"In the box of object {number}, {error.cause} Correct it.") from None
 
 
-def _class_list(
-    target: Target, root: str, every_file: list[Entry], files: list[Entry], used: list[str]
-) -> list[str]:
+def _class_list(target: Target, root: str, every_file: list[Entry], files: list[Entry], used: list[str]) -> list[str]:
     """The list that lies with the data, or else the names in all of the splits, so that the splits agree."""
     for folder in (root, paths.parent(files[0].path), paths.parent(paths.parent(files[0].path))):
         present = {entry.name: entry.path for entry in target.listdir(folder)}
         for name in filter(present.__contains__, _CLASS_LISTS):
             # CVAT writes "name:colour::", and labelme starts with "__ignore__" and "_background_".
-            lines = [
-                re.sub(r":[\d,]*:.*:.*", "", line) for line in text.read_lines(target.storage, present[name])
-            ]
-            names = [
-                line for line in lines if line in used or line.strip("_") not in ("background", "ignore")
-            ]
+            lines = [re.sub(r":[\d,]*:.*:.*", "", line) for line in text.read_lines(target.storage, present[name])]
+            names = [line for line in lines if line in used or line.strip("_") not in ("background", "ignore")]
             if not used or set(names) & set(used):
                 return names
     for sibling in splits.siblings(target, root):
@@ -251,9 +241,7 @@ def _class_list(
     if every_file != files:
         used = _names_in(target.storage, root, every_file)
     challenge = _CHALLENGE_CLASSES.split()
-    is_challenge = paths.basename(paths.parent(files[0].path)) == "Annotations" and set(used) <= set(
-        challenge
-    )
+    is_challenge = paths.basename(paths.parent(files[0].path)) == "Annotations" and set(used) <= set(challenge)
     return challenge if is_challenge else sorted(used)
 
 

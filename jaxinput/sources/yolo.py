@@ -124,9 +124,7 @@ def _add_objects(found: table.Table, record: int, content: bytes | DataError, ha
             except DataError as error:
                 raise DataError(f"Line {number}: {error.cause} Correct or remove the line.") from None
         if len(objects) > MAX_INSTANCES:
-            raise DataError(
-                f"The image has instances past the limit of {MAX_INSTANCES:,}. Cut it into tiles."
-            )
+            raise DataError(f"The image has instances past the limit of {MAX_INSTANCES:,}. Cut it into tiles.")
     if objects:
         categories, boxes, masks = zip(*objects, strict=True)
         found.add_instances([record] * len(objects), boxes, categories, masks=masks)
@@ -139,13 +137,11 @@ def _object(words: list[str], has_keypoints: bool) -> tuple[int, list[float], by
         raise DataError(f"The class is {words[0]:.20}, not a whole number from 0.")
     if len(values) < 4 or len(values) % 2:
         raise DataError(
-            f"The class is followed by {len(values)} numbers, but a box has 4 and a polygon has 3 or more pairs. "
+            f"The class is followed by {len(values)} numbers, but a box has 4 and a polygon 6, 8, ... "
             "Keypoints need kpt_shape in the YAML file, and confidences are not labels."
         )
     if far := [value for value in values if math.isfinite(value) and abs(value) > _LARGEST_FRACTION]:
-        raise DataError(
-            f"{far[0]:g} is not a fraction of the image. Divide pixels by the width and the height."
-        )
+        raise DataError(f"{far[0]:g} is not a fraction of the image. Divide pixels by the width and the height.")
     if len(values) == 4:
         x, y, width, height = values
         return int(category), [y - height / 2, x - width / 2, y + height / 2, x + width / 2], b""

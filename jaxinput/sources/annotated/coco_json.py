@@ -70,9 +70,7 @@ def parse(chunks: Iterable[bytes], box_format: str) -> tuple[dict[str, np.ndarra
                 raise DataError(f"In {key!r}: {error.cause}") from None
             adders[key](items or [])
     if "images" not in keys:
-        raise DataError(
-            f"This is not COCO JSON: it has no 'images'. Its keys are: {some(list(keys)) or 'none'}."
-        )
+        raise DataError(f"This is not COCO JSON: it has no 'images'. Its keys are: {some(list(keys)) or 'none'}.")
     if "annotations" not in keys:
         parser.table.notes["no_annotations"] = f"There are no 'annotations', only {some(list(keys))}."
     return parser.finish()
@@ -96,10 +94,11 @@ class _Parser:
     def add_images(self, images: list[_Image]) -> None:
         table = self.table
         for image in images:
-            file = portable(image.file_name or "")
-            url = (
-                "/".join(portable(image.coco_url).split("/")[-2:]) if isinstance(image.coco_url, str) else ""
-            )
+            try:
+                file, problem = portable(image.file_name or ""), "The image has no file_name. Add it."
+                url = "/".join(portable(image.coco_url).split("/")[-2:]) if isinstance(image.coco_url, str) else ""
+            except DataError as error:
+                file, url, problem = "", "", error.cause
             image_id = category_id(image.id) if isinstance(image.id, float) else image.id
             earlier = self._records.get(image_id)
             if earlier is not None and (table.files[earlier], self._urls[earlier]) == (file, url):
@@ -110,11 +109,11 @@ class _Parser:
             )
             self._urls.append(url)
             if not file and not url:
-                table.problems[record] = "The image has no file_name. Add it."
+                table.problems[record] = problem
             if earlier is not None:
                 table.problems[record] = table.problems[earlier] = (
-                    f"{table.files[earlier]!r} and {file!r} have the same image id, so their annotations cannot "
-                    "be told apart. Give each image its own id."
+                    f"{table.files[earlier]!r} and {file!r} have the same image id, so their annotations "
+                    "cannot be told apart. Give each image its own id."
                 )
             elif image_id is not None:
                 self._records[image_id] = record
@@ -123,9 +122,7 @@ class _Parser:
         try:
             self._annotation_ids.extend(array.array("q", [item.id for item in annotations]))
         except (TypeError, OverflowError):
-            self._annotation_ids.extend(
-                self._id_number(item.id) for item in annotations if item.id is not None
-            )
+            self._annotation_ids.extend(self._id_number(item.id) for item in annotations if item.id is not None)
         try:
             self._add_regular(annotations)
         except (TypeError, ValueError, OverflowError):
@@ -158,11 +155,7 @@ class _Parser:
         areas = np.array([item.area for item in annotations], np.float64)
         is_crowd = np.array([item.iscrowd or 0 for item in annotations], np.float64)
         categories = [item.category_id for item in annotations]
-        if (
-            values.shape[1:] != (4,)
-            or areas.ndim + is_crowd.ndim != 2
-            or set(map(type, categories)) - {int, str}
-        ):
+        if values.shape[1:] != (4,) or areas.ndim + is_crowd.ndim != 2 or set(map(type, categories)) - {int, str}:
             raise ValueError("irregular annotations")
         known = {value: category_id(value) for value in set(categories)}
         owners = self._owners
@@ -203,13 +196,11 @@ class _Parser:
             form = "four numbers" if field == "bbox" else "a valid value"
             found = f"no {field}" if value is None else f"the {field} {value!r:.60}, which is not {form}"
             owner = self._owners.setdefault(item.image_id, len(self._owners))
-            self._problems.setdefault(
-                owner, f"The annotation with id {item.id!r:.40} has {found}. Fix or remove it."
-            )
+            self._problems.setdefault(owner, f"The annotation with id {item.id!r:.40} has {found}. Fix or remove it.")
             return False
 
     def _match_images(self) -> np.ndarray:
-        """Each owner's record, or -1. An id that matches nothing as it is written is tried as a number or text."""
+        """Each owner's record, or -1. An id with no exact match is also tried as a number or as text."""
         records = [self._records.get(image_id, -1) for image_id in self._owners]
         if -1 in records:
             respelled = {category_id(key): record for key, record in self._records.items() if key is not None}
@@ -218,18 +209,14 @@ class _Parser:
                 for key, record in zip(self._owners, records, strict=True)
             ]
         if unknown := [key for key, record in zip(self._owners, records, strict=True) if record < 0]:
-            message = (
-                f"Annotations name image ids that are not among the images ({len(unknown)}: {some(unknown)})"
-            )
+            message = f"Annotations name image ids that are not among the images ({len(unknown)}: {some(unknown)})"
             if len(unknown) == len(records) and self.table.ids:
                 raise DataError(f"{message}, which have the ids {some(self.table.ids)}. Make them agree.")
-            self.table.notes["unknown_image_ids"] = (
-                f"{message}, and are left out. List those images, or remove them."
-            )
+            self.table.notes["unknown_image_ids"] = f"{message}, and are left out. List those images, or remove them."
         return np.array(records, np.int32)
 
     def _id_number(self, value: Any) -> int:
-        """An annotation id as an int64; one that is no such number gets a place at the low end of the range."""
+        """An annotation id as an int64; any other kind gets a place at the low end of the range."""
         if isinstance(value, int) and abs(value) < 2**62:
             return value
         return self._text_ids.setdefault(str(value), len(self._text_ids) - 2**63)
@@ -241,7 +228,7 @@ class _Parser:
             texts = {number: value for value, number in self._text_ids.items()}
             self.table.notes["repeated_annotation_ids"] = (
                 f"Annotation ids occur more than once ({len(repeated)}: "
-                f"{some([texts.get(number, number) for number in repeated[:11].tolist()])}). Every annotation is "
+                f"{some([texts.get(number, number) for number in repeated[:11].tolist()])}). All are "
                 "read here, but pycocotools mixes them up, so renumber them before you evaluate with it."
             )
 
@@ -260,8 +247,6 @@ class _Parser:
         parents = []
         for first in (category for category in self.categories if category_id(category.id) == 0):
             others = [category for category in self.categories if category is not first]
-            if others and all(
-                category.supercategory == first.name != first.supercategory for category in others
-            ):
+            if others and all(category.supercategory == first.name != first.supercategory for category in others):
                 parents.append(str(first.name))
         return parents

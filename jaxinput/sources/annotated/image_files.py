@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxinput.errors import DataError
 from jaxinput.sources import storage as paths
+from jaxinput.sources.annotated import splits
 from jaxinput.sources.index_store import Index
 from jaxinput.sources.storage import Entry
 from jaxinput.sources.target import PathLike, Target
@@ -20,9 +21,7 @@ IMAGE_FOLDERS = ("images", "jpegimages", "imgs", "img", "image", "data")
 _LABEL_FOLDERS = ("annotations", "annotation", "annots", "labels", "label", "xml", "xmls")
 _IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"}
 _TEXT_SUFFIXES = {".txt", ".xml", ".json", ".yaml", ".yml", ".csv", ".md", ".names"}
-_IMAGE_START = re.compile(
-    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*", re.DOTALL
-)
+_IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*", re.DOTALL)
 _PASS_IMAGES = "Pass their folder as images= (--images on the command line)."
 _SAMPLES = 32
 _DEEPEST_TAIL = 4
@@ -50,7 +49,11 @@ def stem(name: str) -> str:
 def portable(name: str) -> str:
     """An annotated path with forward slashes. Of a URL only the path stays: nothing is fetched."""
     name = name.replace("\\", "/")
-    return name.rpartition("://")[2].partition("?")[0] if "://" in name else name
+    if "://" in name:
+        name = name.rpartition("://")[2].partition("?")[0]
+    if len(name) > 60 and (len(name) > 900 or max(len(part.encode()) for part in name.split("/")) > 255):
+        raise DataError(f"The name {name[:60]!r}... is too long to be that of a file. Correct it.")
+    return name
 
 
 def is_image(target: Target, entry: Entry) -> bool:
@@ -91,9 +94,7 @@ def mirrors(target: Target, folder: str, old: Sequence[str], new: Sequence[str])
         name, above = paths.basename(above), paths.parent(above)
         if name.lower() in old:
             twins = {twin.lower(): path for twin, path in subfolders(target, above).items()}
-            yield from (
-                twins[twin] + rest for twin in new if twin in twins and target.listdir(twins[twin] + rest)
-            )
+            yield from (twins[twin] + rest for twin in new if twin in twins and target.listdir(twins[twin] + rest))
         rest = f"/{name}{rest}"
 
 
@@ -147,9 +148,7 @@ def locate(target: Target, index: Index, annotations: str, images: PathLike | No
         return best[0]
     if best:
         folders = " and ".join(location.folder for location in best[:5])
-        raise DataError(
-            f"Images of these names are in {folders}. Pass the right one as images=.", annotations
-        )
+        raise DataError(f"Images of these names are in {folders}. Pass the right one as images=.", annotations)
     example = next(itertools.chain(*samples.values()), "")
     raise DataError(
         f"The images, such as {example!r}, are not in {' or '.join(list(tried)[:6])}. {_PASS_IMAGES}",
@@ -158,39 +157,27 @@ def locate(target: Target, index: Index, annotations: str, images: PathLike | No
 
 
 def _likely_folders(target: Target, base: str, name: str) -> Iterator[Sequence[str]]:
-    """Groups of folders, the likeliest first. The folders of one group are equally likely."""
-    name = name.lower()
-    apart = re.search("annot|label|json|meta", paths.basename(base).lower())
-    others = []
-    for top in [base, paths.parent(base)]:
-        inside = subfolders(target, top)
-        general = [path for folder, path in inside.items() if folder.lower() in IMAGE_FOLDERS]
-        below = [
-            *inside.values(),
-            *(path for folder in general for path in subfolders(target, folder).values()),
-        ]
-        named = [path for path in below if _is_named_in(paths.basename(path), name)]
-        for folder in sorted(named, key=lambda path: -len(paths.basename(path))):
-            yield [folder]
-            yield [
-                path for child, path in subfolders(target, folder).items() if child.lower() in IMAGE_FOLDERS
-            ]
-        yield [top]
-        yield general
-        if top == base or apart:
-            others += below
+    """Groups of equally likely folders for the file `name` in `base`, the likeliest first.
+
+    The usual places are asked for by name, since listing a folder of a million images takes long.
+    """
+    ends = [name[match.end() :] for match in re.finditer(r"^|[-_. ]", name)]
+    hints = [hint for hint in dict.fromkeys(ends + re.split(r"[-_. ]", name)) if hint.strip(".")][:12]
+    usual = [form.format(hint) for hint in hints for form in ("{}", "images/{}", "{}/images", "{}_images")]
+    for top in (base, paths.parent(base)):
+        folders = [paths.join(top, folder) for folder in (*usual, ".", "images", "JPEGImages", "data")]
+        found = list(target.storage.map(target.storage.find, folders, near=top))
+        yield from ([entry.path] for entry in found if entry and entry.is_dir)
+    is_apart = re.search("annot|label|json|meta", paths.basename(base).lower())
+    others = list(subfolders(target, base).values())
+    others += subfolders(target, paths.parent(base)).values() if is_apart else ()
+    for folder in [folder for folder in others if paths.basename(folder).lower() in IMAGE_FOLDERS]:
+        others += subfolders(target, folder).values()
+    yield [folder for folder in others if any(splits.means(hint, paths.basename(folder)) for hint in hints)]
     yield others[:64]
 
 
-def _is_named_in(folder: str, name: str) -> bool:
-    """Whether a folder such as "val2017" or "val_images" goes with a file such as "instances_val2017"."""
-    word = re.escape(re.sub(r"[-_]?(images|imgs)[-_]?", "", folder.lower()))
-    return bool(word) and re.search(rf"(?<![a-z0-9]){word}(?![a-z])", name) is not None
-
-
-def _best_reading(
-    target: Target, index: Index, folder: str, samples: dict[str, list[str]]
-) -> tuple[int, Location]:
+def _best_reading(target: Target, index: Index, folder: str, samples: dict[str, list[str]]) -> tuple[int, Location]:
     """How many of the samples can be found in `folder`, and by which reading of their names."""
     best = 0, Location(folder)
     for column, names in samples.items():

@@ -72,12 +72,8 @@ def loads(data: bytes, decoder: msgspec.json.Decoder) -> Any:
 def _unexpected(expected: bytes, near: bytes) -> DataError:
     found = near.decode(errors="replace").strip()
     if expected == b"{":
-        return DataError(
-            f"This is not a JSON object: it {f'starts with {found!r}' if found else 'is empty'}."
-        )
-    return DataError(
-        f"This is not {'valid JSON' if expected else 'one JSON object'}, near {found!r}. Fix it there."
-    )
+        return DataError(f"This is not a JSON object: it {f'starts with {found!r}' if found else 'is empty'}.")
+    return DataError(f"This is not {'valid JSON' if expected else 'one JSON object'}, near {found!r}. Fix it there.")
 
 
 @kernel

@@ -100,9 +100,9 @@ class ImageFiles(Source):
         overridden = self.exif != "auto" and size == (width, height)
         if height and size != (height, width) and self.check_sizes and not overridden:
             raise DataError(
-                f"The image is {size[1]}x{size[0]}, but is annotated as {width}x{height}, so its boxes may be "
-                "misplaced. If it was resized or turned after labelling, restore it. If only the annotated size "
-                "is wrong, correct it or pass check_sizes=False."
+                f"The image is {size[1]}x{size[0]}, but is annotated as {width}x{height}, so its boxes may "
+                "be misplaced. If it was resized or turned after labelling, restore it. If only the "
+                "annotated size is wrong, correct it or pass check_sizes=False."
             )
         return ({"image": data} if turn == 1 else {"image": data, "orientation": turn}), *size
 
@@ -173,9 +173,7 @@ class AnnotatedImages(ImageFiles):
     def _instances(self, index: int, height: int, width: int) -> Example:
         columns, rows = self.index, self._rows(index)
         example: Example = {}
-        example["boxes"] = boxes.to_pixels(
-            self._fractions(columns["boxes"][rows], height, width), height, width
-        )
+        example["boxes"] = boxes.to_pixels(self._fractions(columns["boxes"][rows], height, width), height, width)
         example["classes"] = self._pipeline_ids.take(columns["categories"][rows])
         example["is_crowd"] = columns["is_crowd"][rows].copy()
         example["areas"] = columns["areas"][rows].copy()
@@ -187,9 +185,7 @@ class AnnotatedImages(ImageFiles):
 
     @functools.cached_property
     def fields(self) -> frozenset[str]:
-        return frozenset(
-            ["image", "boxes", "classes", "is_crowd", "areas"] + ["masks"] * ("masks" in self.index)
-        )
+        return frozenset(["image", "boxes", "classes", "is_crowd", "areas"] + ["masks"] * ("masks" in self.index))
 
     def instance_counts(self) -> np.ndarray:
         owners, sizes = self._owners(), self._box_frames()

@@ -12,13 +12,19 @@ T = TypeVar("T")
 
 _SPELLINGS = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
 _SPLIT = re.compile(
-    r"(train|training|val|valid|validation|test|testing|trainval|dev|eval)[0-9]*", re.IGNORECASE
+    r"(obj_)?(train|training|val|valid|validation|test|testing|trainval|dev|eval)([0-9]*|_data)",
+    re.IGNORECASE,
 )
 
 
 def is_split(name: str) -> bool:
     """Whether a folder or file is named as a split, like "valid" or "train2017"."""
     return _SPLIT.fullmatch(name) is not None
+
+
+def means(split: str, name: str) -> bool:
+    """Whether `name` has all the words of `split`, in any of their spellings."""
+    return bool(wanted := _words(split)) and wanted <= _words(name)
 
 
 def group(folders: Iterable[str], root: str) -> dict[str, list[str]]:
@@ -45,9 +51,8 @@ def choose(parts: Mapping[str, T], split: str | None, where: str) -> T:
     if split in parts:
         names = [split]
     elif split is not None:
-        wanted = _words(split)
-        names = [name for name in names if wanted and wanted <= _words(name)]
-        names = [name for name in names if wanted == _words(name)] or names
+        names = [name for name in names if means(split, name)]
+        names = [name for name in names if means(name, split)] or names
     if len(names) == 1:
         return parts[names[0]]
     choices = ", ".join(map(repr, (names or list(parts))[:12]))

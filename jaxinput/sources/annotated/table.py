@@ -47,9 +47,7 @@ class Table:
         try:
             size = [round(float(side or 0)) for side in (height, width)]
         except (TypeError, ValueError, OverflowError):
-            self.problems[record] = (
-                f"The annotated size, {width!r:.20} by {height!r:.20}, is not two numbers."
-            )
+            self.problems[record] = f"The annotated size, {width!r:.20} by {height!r:.20}, is not two numbers."
             size = [0, 0]
         if min(size) > 0 and size[0] * size[1] > MAX_PIXELS:
             self.problems[record] = (
@@ -101,9 +99,7 @@ class Table:
             **index_store.pack("ids", map(str, self.ids)),
             **index_store.pack("files", self.files),
             **index_store.pack("origins", self._origins),
-            **index_store.pack(
-                "problems", (self.problems.get(record, "") for record in range(len(self.ids)))
-            ),
+            **index_store.pack("problems", (self.problems.get(record, "") for record in range(len(self.ids)))),
             "id_is_text": np.array([isinstance(value, str) for value in self.ids]),
             "sizes": np.frombuffer(self._sizes, np.int32).reshape(-1, 2),
             "starts": np.concatenate([[0], np.cumsum(counts)]),
@@ -146,16 +142,16 @@ def box_format_notes(columns: dict[str, np.ndarray], box_format: str) -> dict[st
     inverted = (far < near).any(axis=1).mean()
     if box_format == "xyxy" and inverted > 0.2:
         message = (
-            f"{inverted:.0%} of the boxes end before they start, and will be dropped. If their last two numbers "
-            "are a width and a height, pass box_format='xywh'."
+            f"{inverted:.0%} of the boxes end before they start, and will be dropped. If their last two "
+            "numbers are a width and a height, pass box_format='xywh'."
         )
     elif box_format == "xywh" and outside > 0.2 and (far - near >= near).all():
         message = (
-            f"{outside:.0%} of the boxes reach outside their image. If their last two numbers are the far corner "
-            "and not a width and a height, pass box_format='xyxy'."
+            f"{outside:.0%} of the boxes reach outside their image. If their last two numbers are the far "
+            "corner and not a width and a height, pass box_format='xyxy'."
         )
     elif far.max() <= 2 and (far % 1).any():
-        message = "No box reaches past the second pixel. If they are fractions of the image, convert them to pixels."
+        message = "No box reaches past the second pixel. If they are fractions, convert them to pixels."
     else:
         return {}
     return {"box_format": message}

@@ -14,7 +14,7 @@ from jaxinput.sources.classes import CategoryId, category_id
 from jaxinput.sources.storage import Entry
 from jaxinput.sources.target import PathLike, Target
 
-_LABEL_LINE = re.compile(r"\s*\d+(\.0*)?([ \t,;]+[-+]?[\d.,]+([eE][-+]?\d+)?){4}")
+_LABEL_LINE = re.compile(r"^[ \t]*\d++(\.0*)?([ \t,;]++[-+]?[\d.]++(,\d++(?![.\d]))?([eE][-+]?\d++)?){4}", re.MULTILINE)
 _NAMES_KEY = re.compile(r"""(^|[{,])\s*["']?(names|nc)["']?\s*:""", re.MULTILINE)
 _CLASS_LISTS = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
 
@@ -33,9 +33,7 @@ def is_present(target: Target) -> bool:
 
 
 def find(target: Target, split: str | None, images: PathLike | None) -> Layout:
-    descriptions = _descriptions(target, target.files(depth=1)) or _descriptions(
-        target, target.files(depth=2)
-    )
+    descriptions = _descriptions(target, target.files(depth=1)) or _descriptions(target, target.files(depth=2))
     if not descriptions and len(target.entries) == 1 and suffix(target.name) in (".yaml", ".yml"):
         descriptions = target.entries
     if len(descriptions) > 1:
@@ -50,15 +48,13 @@ def find(target: Target, split: str | None, images: PathLike | None) -> Layout:
         pictures = _declared_images(target, root, settings, splits.choose(parts, split, descriptions[0].path))
         groups = [(found, _label_folder(target, at)) for at, found in image_files.by_folder(pictures).items()]
     else:
-        folders = splits.choose(
-            splits.group(_label_folders(target, root), root) or {"": []}, split, target.name
-        )
+        folders = splits.choose(splits.group(_label_folders(target, root), root) or {"": []}, split, target.name)
         groups = [(image_files.beside(target, folder, images), folder) for folder in folders]
     pairs, spare = _paired(target, groups)
     if not any(label for _, label in pairs):
         raise DataError(
-            "No image has a YOLO label file: a .txt of the same name, beside it or in a 'labels' folder beside "
-            "'images'. For the images alone, open their folder with format='folder'.",
+            "No image has a YOLO label file: a .txt of the same name, beside it or in a 'labels' folder "
+            "beside 'images'. For the images alone, open their folder with format='folder'.",
             target.name,
         )
     if not descriptions:  # One split's folder was named: the class names are further up.
@@ -77,13 +73,11 @@ def _descriptions(target: Target, entries: list[Entry]) -> list[Entry]:
 
 def _label_folders(target: Target, root: str | None = None) -> list[str]:
     entries = target.files(depth=3) if root is None or target.folder else target.storage.walk(root, depth=3)
-    texts = image_files.by_folder(
-        entry for entry in entries if entry.size and entry.path[-4:].lower() == ".txt"
-    )
+    texts = image_files.by_folder(entry for entry in entries if entry.size and entry.path[-4:].lower() == ".txt")
     return [
         folder
         for folder, files in texts.items()
-        if any(_LABEL_LINE.match(text.decode(target.head(file))) for file in files[:4])
+        if any(_LABEL_LINE.search(text.decode(target.head(file))) for file in files[:4])
     ]
 
 
@@ -102,12 +96,8 @@ def _settings(target: Target, file: Entry) -> dict[Any, Any]:
 def _names(names: Any, where: str) -> dict[CategoryId, str]:
     if not names:
         return {}
-    pairs = list(
-        enumerate(names) if isinstance(names, list) else names.items() if isinstance(names, dict) else []
-    )
-    if not pairs or not all(
-        isinstance(name, str) and re.fullmatch("[0-9]{1,9}", str(key)) for key, name in pairs
-    ):
+    pairs = list(enumerate(names) if isinstance(names, list) else names.items() if isinstance(names, dict) else [])
+    if not pairs or not all(isinstance(name, str) and re.fullmatch("[0-9]{1,9}", str(key)) for key, name in pairs):
         raise DataError("names: must be a list of class names, or a mapping from number to name.", where)
     return {category_id(key): name for key, name in pairs}
 
@@ -131,9 +121,7 @@ def _declared_images(target: Target, root: str, settings: dict[Any, Any], part: 
             raise DataError("A split must be a path or a list of paths.", target.name)
         entry = _found(target, bases, name)
         if entry is None:
-            raise DataError(
-                f"The split's path {name!r} is not in {root}. Correct it in the YAML file.", target.name
-            )
+            raise DataError(f"The split's path {name!r} is not in {root}. Correct it in the YAML file.", target.name)
         if entry.is_dir:
             files = image_files.files_under(target, entry.path)
             pictures += [file for file in files if image_files.is_image(target, file)]
@@ -149,7 +137,7 @@ def _declared_images(target: Target, root: str, settings: dict[Any, Any], part: 
 
 
 def _found(target: Target, bases: list[str], name: str) -> Entry | None:
-    """Exports hold their author's absolute paths, or a stray "../", so ever shorter ends of `name` are tried."""
+    """Tries ever shorter ends of `name`: exports hold their author's absolute paths, or a stray "../"."""
     parts = image_files.portable(name).split("/")
     for start in range(max(len(parts) - 1, 1))[:32]:
         for base in bases:
@@ -183,6 +171,6 @@ def _paired(
         spare += [
             file.name
             for file in files
-            if stem(file.name).lower() not in present and _LABEL_LINE.match(text.decode(target.head(file)))
+            if stem(file.name).lower() not in present and _LABEL_LINE.search(text.decode(target.head(file)))
         ]
     return pairs, spare

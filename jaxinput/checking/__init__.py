@@ -1,0 +1,1 @@
+"""Finds a dataset's bad records before training does."""

@@ -1,0 +1,111 @@
+"""`jaxinput check`."""
+
+import collections
+import dataclasses
+import json
+import re
+import sys
+from collections.abc import Iterator
+
+import click
+
+from jaxinput.checking.report import VERSION, Finding, Report, Spread
+from jaxinput.cli.config_options import ConfigChoice, config_options
+from jaxinput.cli.options import Data, data_options
+from jaxinput.errors import ConfigError, DataError
+
+_CASES_SHOWN = 5
+_CLASSES_SHOWN = 100
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+@click.command("check")
+@config_options()
+@data_options(required=False)
+@click.option("--all", "everything", is_flag=True, help="List every warning and class, not only the first few.")
+@click.option("--json", "as_json", is_flag=True, help="Print the whole report as JSON.")
+def command(config: ConfigChoice | None, data: Data | None, everything: bool, as_json: bool) -> None:
+    """Read a whole dataset and list its problems.
+
+    With a CONFIG, a preset or a YAML file, each record also goes through that recipe. The exit code is 1 if
+    training would fail, and otherwise 0.
+    """
+    try:
+        report = _check(config, data)
+    except (DataError, ConfigError, OSError) as error:
+        if as_json:
+            click.echo(json.dumps({"version": VERSION, "would_fail": True, "error": str(error)}))
+        raise
+    if as_json:
+        click.echo(json.dumps(dataclasses.asdict(report)))
+    else:
+        for line in (*_statistics(report, everything), *_findings(report, everything), "", _verdict(report)):
+            # Names come from the data, and must not steer the terminal.
+            click.echo(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], line))
+    sys.exit(report.would_fail)
+
+
+def _check(config: ConfigChoice | None, data: Data | None) -> Report:
+    from jaxinput.checking.scan import check  # It imports JAX, which `--help` need not wait for.
+
+    if config is not None:
+        resolved = config.resolve(data)
+        options = {key: value for key, value in resolved.loader_options.items() if key in ("mode", "on_error")}
+        return check(resolved.open_source(), resolved.recipe, **options)
+    if data is None:
+        raise click.UsageError("Give --data PATH, or a CONFIG that names its data.")
+    return check(data.open())
+
+
+def _statistics(report: Report, everything: bool) -> Iterator[str]:
+    yield f"Records    {report.records:,}"
+    if report.heights and report.widths:
+        yield f"Heights    {_range(report.heights)}"
+        yield f"Widths     {_range(report.widths)}"
+    if spread := report.instances_per_record:
+        yield f"Instances  {report.instances:,}"
+        yield f"Per image  {_range(spread)}; the most are in record {report.fullest_record}"
+        yield f"Empty      {report.records_without_instances:,} (images without instances)"
+    shown = report.classes
+    if len(shown) > _CLASSES_SHOWN and not everything:
+        shown = sorted(shown, key=lambda each: -each.instances)[:_CLASSES_SHOWN]
+    if shown:
+        yield ""
+        yield f"{'Class':>6} {'Count':>10} {'Records':>10}  Name"
+        yield from (f"{each.id:>6} {each.instances:>10,} {each.records:>10,}  {each.name or ''}" for each in shown)
+    if len(shown) < len(report.classes):
+        yield f"... and {len(report.classes) - len(shown):,} rarer classes (--all lists them)"
+
+
+def _range(spread: Spread) -> str:
+    return f"{spread.least:,} to {spread.most:,}, median {spread.median:,}"
+
+
+def _findings(report: Report, everything: bool) -> Iterator[str]:
+    titles = {"config": "The config", "warning": "Warning", "error": "Error"}
+    for severity, title in titles.items():
+        kinds: dict[str, list[Finding]] = collections.defaultdict(list)
+        for finding in report.findings:
+            if finding.severity == severity:
+                kinds[finding.kind].append(finding)
+        for kind, cases in kinds.items():
+            yield ""
+            if cases[0].index is None:
+                yield f"{title}: {cases[0].message}"
+                continue
+            yield f"{title}: {kind} ({sum(case.count for case in cases):,} in {_records(len(cases))})"
+            shown = cases if everything or severity == "error" else cases[:_CASES_SHOWN]
+            yield from (f"  {case.where}: {case.message}" for case in shown)
+            if len(shown) < len(cases):
+                yield f"  ... and {len(cases) - len(shown):,} more (--all lists them)"
+
+
+def _verdict(report: Report) -> str:
+    if not report.bad_records:
+        return "No record would stop training."
+    bad = f"{report.bad_records:,} of {_records(report.records)}"
+    return f"Training would fail on {bad}." if report.would_fail else f"Training would skip {bad}."
+
+
+def _records(count: int) -> str:
+    return f"{count:,} record{'s' * (count != 1)}"
