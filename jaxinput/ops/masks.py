@@ -39,6 +39,11 @@ class DeferredMasks(Picture):
             raise DataError(f"Mask {row} is {list(mask.shape)}, but its image is {list(self.stored_size)}.")
         return (mask != 0).view(np.uint8)
 
+    def stored_window(self, row: int, window: tuple[int, int, int, int]) -> np.ndarray:
+        """The part (top, left, bottom, right) of `stored(row)`, C-contiguous."""
+        top, left, bottom, right = window
+        return np.array(self.stored(row)[top:bottom, left:right], order="C")
+
     def write(self, out: np.ndarray) -> None:
         rows, columns = self.rows.nearest(), self.columns.nearest()
         out[:, len(rows) :] = 0

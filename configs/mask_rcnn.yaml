@@ -1,0 +1,3 @@
+recipe: MaskRCNN
+resize: square
+image_size: 1024

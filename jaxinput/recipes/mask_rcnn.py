@@ -1,0 +1,172 @@
+"""The input of Mask R-CNN and Faster R-CNN, as in tensorflow/tpu and Google's MLPerf submissions."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from jaxinput import transforms as t
+from jaxinput.errors import ConfigError
+from jaxinput.ops.anchors import Anchors
+from jaxinput.ops.box_coding import BoxCoder
+from jaxinput.recipes.base import Buckets, Mode, require_fields
+from jaxinput.recipes.images import Detector
+from jaxinput.settings import Count, Positive, Size, height_width
+from jaxinput.source import Source
+from jaxinput.transforms.base import Batch, Transform
+from jaxinput.transforms.canvas_resizes import FitInside, FitShortLong, ShortSideCrop, SquareCrop, is_landscape
+from jaxinput.transforms.geometry import Interpolation
+from jaxinput.transforms.two_stage import (
+    RPN_BOX_CODER,
+    CropMasks,
+    LabelProposals,
+    MaskSide,
+    MergeClasses,
+    Proposals,
+    SplitGroundTruth,
+)
+
+_TARGETS = ("score_targets_*", "box_targets_*")
+#: Each resize's transform, whose default `image_size` is the recipe's.
+_RESIZES: Mapping[str, Any] = {
+    "square": SquareCrop,
+    "fit": FitInside,
+    "short_crop": ShortSideCrop,
+    "short_long": FitShortLong,
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MaskRCNN(Proposals, Detector):
+    """
+    Attributes:
+        resize: "square" scales the long side to the canvas, with jitter. "fit" fits the image into `image_size`.
+            "short_crop" scales the short side, with jitter, and cuts the long one. "short_long" scales as far as
+            both sides' limits allow.
+        image_size: The canvas; by default 1024, 1024, 1408 and (832, 1344) for those four. "fit" rounds it up to a
+            multiple of 2 ** max_level. The last two turn it for portrait images, which then have their own steps.
+        short_side_image_size, long_side_max_image_size: The sides for "short_crop" and "short_long".
+        use_category: If off, every class is 1.
+        include_mask: If off, no mask is decoded and `cropped_gt_masks` is absent, which is Faster R-CNN's input.
+        gt_mask_size: The side of a cropped mask, without its border.
+        flat_targets: One row of targets per anchor, in place of grids. By default, for "short_long" only.
+    """
+
+    resize: Literal["square", "fit", "short_crop", "short_long"] = "square"
+    image_size: Size | None = None
+    short_side_image_size: Count = 800
+    long_side_max_image_size: Count = 1333
+    jitter_min: Positive = 1.0
+    jitter_max: Positive = 1.0
+    interpolation: Interpolation = "legacy"
+    skip_crowd_during_training: bool = True
+    use_category: bool = True
+    include_mask: bool = True
+    gt_mask_size: MaskSide = 112
+    flat_targets: bool | None = None
+
+    spellings: ClassVar[Mapping[str, str]] = {
+        **Detector.spellings,
+        "style": "no setting: a batch has the keys of both styles",
+        "jitter": "jitter_min and jitter_max",
+        "use_instance_mask": "include_mask",
+        "mask_crop_size": "gt_mask_size",
+        "matched_threshold": "rpn_positive_overlap",
+        "unmatched_threshold": "rpn_negative_overlap",
+        "replicas_per_worker": "no setting: a whole global batch has one orientation",
+        "eval_samples": "no setting: evaluation gives each record once, and `valid` marks the padding",
+    }
+    box_coder: ClassVar[BoxCoder] = RPN_BOX_CODER
+
+    @property
+    def canvases(self) -> tuple[tuple[int, int], ...]:
+        """The (height, width) that images can have: one, or the landscape and the portrait canvas."""
+        height, width = height_width(self._size)
+        if self.resize == "fit":
+            stride = 2**self.max_level
+            return ((height + -height % stride, width + -width % stride),)
+        return ((height, width),) if height == width else ((height, width), (width, height))
+
+    @property
+    def anchors(self) -> Anchors:
+        """Those of the first canvas. `anchors_for(canvas)` gives each one's."""
+        return self.anchors_for(self.canvases[0])
+
+    def decode_boxes(self, targets: Any, anchors: Anchors | None = None) -> Any:
+        if anchors is None and len(self.canvases) > 1:
+            raise ConfigError(
+                "Landscape and portrait batches have different anchors. Pass the batch's: "
+                "decode_boxes(targets, recipe.anchors_for(canvas)), with its canvas from recipe.canvases."
+            )
+        return super().decode_boxes(targets, anchors)
+
+    def original_boxes(self, boxes: Any, batch: Batch) -> Any:
+        return boxes * batch["image_info"][:, 2, None, None]
+
+    def validate(self) -> None:
+        super().validate()
+        self.check_strides(*self.canvases[0])
+        self._shared(t.Layout).check_canvas(*self.canvases[0])
+        if self.resize in ("fit", "short_long") and (self.jitter_min, self.jitter_max) != (1, 1):
+            raise ConfigError(f'resize="{self.resize}" has no scale jitter. Use resize="square" or "short_crop".')
+        sides = self.short_side_image_size, self.long_side_max_image_size
+        if self.resize in ("square", "fit") and sides != (800, 1333):
+            raise ConfigError(
+                f'resize="{self.resize}" goes by image_size alone. For short_side_image_size and '
+                'long_side_max_image_size, use resize="short_long" or "short_crop".'
+            )
+
+    @property
+    def _size(self) -> Size:
+        return self.image_size or _RESIZES[self.resize].image_size
+
+    def _transforms(self, mode: Mode) -> Iterable[Transform | None]:
+        train, labelled, keep_masks = mode == "train", mode != "predict", "masks" in self._kept()
+        masked = labelled and self.include_mask
+        flat = self.resize == "short_long" if self.flat_targets is None else self.flat_targets
+        steady = {"jitter_min": 1, "jitter_max": 1} if not train and self.resize in ("square", "short_crop") else {}
+        return [
+            t.Decode(masks=masked or keep_masks, scaled=self.scaled_decoding),
+            self._shared(t.CleanBoxes, required=labelled),
+            None if self.use_category else MergeClasses(),
+            t.DropCrowds() if train and self.skip_crowd_during_training else None,
+            t.RandomFlip() if train and self.input_rand_hflip else None,
+            self._shared(_RESIZES[self.resize], image_size=self._size, **steady),
+            self._shared(t.Normalize),
+            t.Pad(image_size=self.canvases[0] if len(self.canvases) == 1 else None),
+            self._shared(LabelProposals, flat_targets=flat) if labelled else None,
+            self._shared(CropMasks, keep_masks=keep_masks) if masked else None,
+            t.GroundTruth(),
+            SplitGroundTruth() if labelled else None,
+            self._shared(t.PadInstances, strict=self.strict_instances),
+            self._shared(t.Cast),
+            self._shared(t.Layout, grid_keys=_TARGETS, batch_last_keys=_TARGETS if self.transpose_labels else ()),
+        ]
+
+    def _outputs(self, mode: Mode) -> tuple[str, ...]:
+        return (
+            "images",
+            "image_info",
+            "source_ids",
+            *_TARGETS,
+            "gt_boxes",
+            "gt_classes",
+            "groundtruth_data",
+            "cropped_gt_masks",
+        )
+
+    def _check(self, source: Source, mode: Mode) -> None:
+        super()._check(source, mode)
+        if self.include_mask and mode != "predict":
+            way_out = "Set include_mask=False (the preset faster_rcnn), or use a dataset with masks."
+            require_fields(source, ["masks"], "MaskRCNN", way_out)
+
+    def _buckets(self, source: Source, mode: Mode) -> Buckets | None:
+        if len(self.canvases) == 1:
+            return None
+        heights, widths = source.image_sizes().T
+        portrait, readable = np.logical_not(is_landscape(heights, widths)), heights > 0
+        # Unreadable records join the larger bucket, which has substitutes for them.
+        portrait[~readable] = 2 * np.count_nonzero(portrait & readable) > np.count_nonzero(readable)
+        return Buckets(portrait.astype(np.int8), [{"_canvas": canvas} for canvas in self.canvases])
