@@ -36,9 +36,7 @@ def data_options(*, required: bool = True) -> Callable[[Command], Command]:
             metavar="PATH",
             help="A file, folder, quoted pattern, URL or TFDS name. May be repeated.",
         )
-        @click.option(
-            "--images", metavar="DIR", help="The folder of the images that an annotation file names."
-        )
+        @click.option("--images", metavar="DIR", help="The folder of the images that an annotation file names.")
         @click.option("--split", metavar="NAME", help="Which split of a dataset that has several.")
         @click.option("--format", metavar="NAME", help="The format, where the content fits several.")
         @click.option(
@@ -64,14 +62,10 @@ def data_options(*, required: bool = True) -> Callable[[Command], Command]:
 def _key_and_value(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not equals or not key.isidentifier() or key == "path":
-        raise click.BadParameter(
-            f"{text!r} is not KEY=VALUE, as in class_offset=1.", param_hint="--source-option"
-        )
+        raise click.BadParameter(f"{text!r} is not KEY=VALUE, as in class_offset=1.", param_hint="--source-option")
     try:
         return key, json.loads(value)
     except (ValueError, RecursionError) as error:
         if value.lstrip().startswith(("{", "[")):
-            raise click.BadParameter(
-                f"{key} is not valid JSON: {error}.", param_hint="--source-option"
-            ) from None
+            raise click.BadParameter(f"{key} is not valid JSON: {error}.", param_hint="--source-option") from None
         return key, value

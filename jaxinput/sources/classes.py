@@ -57,7 +57,7 @@ def category_id(value: CategoryId | float) -> CategoryId:
 
 
 def resolve(
-    declared: Mapping[CategoryId, str],
+    declared: Mapping[int, str] | Mapping[CategoryId, str],
     *,
     where: str,
     used: Collection[CategoryId] = (),
@@ -83,7 +83,7 @@ def resolve(
     if class_offset is not None and (isinstance(class_offset, bool) or not isinstance(class_offset, int)):
         raise ConfigError(f"class_offset must be an integer, such as 1, not {class_offset!r}.")
     imposed = None if class_names is None else _imposed(class_names, first)
-    real = {
+    real: dict[CategoryId, str] = {
         key: name
         for key, name in declared.items()
         if not (isinstance(key, int) and key + (class_offset or 0) < first and _is_placeholder(name, parents))
@@ -96,9 +96,7 @@ def resolve(
         if key not in ids and key not in problems:
             problems[key] = _undeclared(key)
     if first == 1 and 0 in used and 0 not in ids and 0 not in real:
-        reading = (
-            f"is listed as the placeholder {declared[0]!r}" if 0 in declared else "is not a declared class"
-        )
+        reading = f"is listed as the placeholder {declared[0]!r}" if 0 in declared else "is not a declared class"
         raise DataError(
             f"Objects have the class id 0, which {reading}; here classes count from 1 and 0 is background. "
             "If 0 is a real class, pass class_offset=1, for every split alike. If not, remove them.",
@@ -139,28 +137,20 @@ def _by_name(
         if name in free:
             ids[key] = free[name].pop(0) if len(free[name]) > 1 else free[name][0]
         else:
-            problems[key] = (
-                f"The class {name!r} (id {key!r}) is not among the given class_names. Add it there."
-            )
+            problems[key] = f"The class {name!r} (id {key!r}) is not among the given class_names. Add it there."
     return ids, problems
 
 
 def _imposed(class_names: ClassNames, first: int) -> dict[int, str]:
     if isinstance(class_names, Mapping):
-        pairs = [
-            (category_id(key) if isinstance(key, str) else key, name) for key, name in class_names.items()
-        ]
+        pairs = [(category_id(key) if isinstance(key, str) else key, name) for key, name in class_names.items()]
     elif isinstance(class_names, list | tuple):
         pairs = list(enumerate(class_names, first))
     else:
-        raise ConfigError(
-            f"class_names must be a list of names or a mapping of id to name, not {class_names!r}."
-        )
+        raise ConfigError(f"class_names must be a list of names or a mapping of id to name, not {class_names!r}.")
     for key, name in pairs:
         if not isinstance(key, int | np.integer) or not first <= key <= _LARGEST or not isinstance(name, str):
-            raise ConfigError(
-                f"class_names must map ids from {first} to names, but it maps {key!r} to {name!r}."
-            )
+            raise ConfigError(f"class_names must map ids from {first} to names, but it maps {key!r} to {name!r}.")
     return {int(key): name for key, name in pairs}
 
 

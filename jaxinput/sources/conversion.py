@@ -60,20 +60,14 @@ def convert(
     if not 0 <= part[0] < part[1]:
         raise ConfigError(f"The part is {part[0]} of {part[1]}, but parts count from 0 to {part[1] - 1}.")
     if overwrite and part[1] > 1:
-        raise ConfigError(
-            "With several parts, one would overwrite another's work. Remove the old folder first."
-        )
+        raise ConfigError("With several parts, one would overwrite another's work. Remove the old folder first.")
     storage, folder = Storage(storage_options), paths.normalise(output)
     if overwrite:
         _clear(storage, folder, source)
     _claim(storage, folder, plan, overwrite)
 
     present = _names(storage, folder)
-    todo = [
-        number
-        for number in range(part[0], plan.num_shards, part[1])
-        if plan.shard_name(number) not in present
-    ]
+    todo = [number for number in range(part[0], plan.num_shards, part[1]) if plan.shard_name(number) not in present]
     _remove_leftovers(storage, folder, {plan.shard_name(number) for number in todo})
     _Writer(source, storage, folder, plan).write(todo, num_threads or min(machine.usable_cores(), 16))
 
@@ -89,9 +83,7 @@ def convert(
 
 def _plan(source: Source, num_shards: int | None, on_error: str) -> Plan:
     if not isinstance(source, Source):
-        raise ConfigError(
-            f"convert takes a jaxinput.Source, such as open_source gives, not a {type(source).__name__}."
-        )
+        raise ConfigError(f"convert takes a jaxinput.Source, such as open_source gives, not a {type(source).__name__}.")
     if on_error not in ("raise", "skip"):
         raise ConfigError(f"on_error must be 'raise' or 'skip', not {on_error!r}.")
     size = len(source)
@@ -127,8 +119,7 @@ def _claim(storage: Storage, folder: str, plan: Plan, overwrite: bool) -> None:
         changed = [name for name in plan.__struct_fields__ if getattr(plan, name) != getattr(earlier, name)]
         differences = ", ".join(f"{name} was {getattr(earlier, name)!r}" for name in changed)
         raise ConfigError(
-            f"{folder} holds another conversion: its {differences}. "
-            "Choose another folder, or pass --overwrite."
+            f"{folder} holds another conversion: its {differences}. Choose another folder, or pass --overwrite."
         )
 
 
@@ -241,6 +232,4 @@ def _writing(path: str) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise StorageError(
-            f"Cannot write {path}: {error}. Make room, then run the same command again."
-        ) from None
+        raise StorageError(f"Cannot write {path}: {error}. Make room, then run the same command again.") from None

@@ -94,9 +94,7 @@ def open(target: Target, *, class_names: ClassNames | None = None) -> Source:
 
     def resolved(used: list[int], first: int, is_named: bool) -> classes.ClassMap:
         listed, imposed = (declared, class_names) if is_named else ({}, None)
-        return classes.resolve(
-            listed, where=folder, used=used, class_offset=0, class_names=imposed, first=first
-        )
+        return classes.resolve(listed, where=folder, used=used, class_offset=0, class_names=imposed, first=first)
 
     has_objects = "boxes" in facts["fields"]
     maps = resolved(facts["classes"], 1, has_objects), resolved(facts["labels"], 0, not has_objects)
@@ -105,9 +103,7 @@ def open(target: Target, *, class_names: ClassNames | None = None) -> Source:
         source.class_names, source.category_ids = manifest.class_names, manifest.category_ids
     else:
         stored_ids = maps[0 if has_objects else 1].pipeline_ids
-        pairs = [
-            (ours, manifest.category_ids.get(int(stored), stored)) for stored, ours in stored_ids.items()
-        ]
+        pairs = [(ours, manifest.category_ids.get(int(stored), stored)) for stored, ours in stored_ids.items()]
         source.category_ids = {ours: theirs for ours, theirs in pairs if ours != theirs}
     return source
 
@@ -127,9 +123,7 @@ def read_note(storage: Storage, folder: str, name: str, kind: type[T]) -> T | No
         if version == FORMAT_VERSION:
             return msgspec.json.decode(content, type=kind)
     except (ValueError, RecursionError) as error:
-        raise DataError(
-            f"This is damaged ({error}). Copy it again, or convert the dataset again.", path
-        ) from None
+        raise DataError(f"This is damaged ({error}). Copy it again, or convert the dataset again.", path) from None
     raise DataError(
         f"This has format version {version}, but this jaxinput reads version {FORMAT_VERSION}. Upgrade it.",
         path,
@@ -170,9 +164,7 @@ def _instance_values(instances: Example, size: tuple[int, int]) -> dict[str, Any
     fractions = boxes.to_fractions(np.asarray(instances["boxes"], np.float64).reshape(-1, 4), *size)
     values: dict[str, Any] = dict(zip(layouts.CORNERS, fractions.T, strict=True))
     dtypes = {"classes": np.int64, "is_crowd": np.bool_, "areas": np.float32}
-    values.update(
-        {key: np.asarray(instances[key], dtype) for key, dtype in dtypes.items() if key in instances}
-    )
+    values.update({key: np.asarray(instances[key], dtype) for key, dtype in dtypes.items() if key in instances})
     if (values["classes"] < 1).any():
         raise DataError(f"Classes count from 1, but the example has {values['classes'].min()}.")
     if "masks" in instances:
@@ -197,9 +189,7 @@ def _checked_shards(target: Target, folder: str, manifest: Manifest) -> list[Ent
     for name, size in manifest.shards.items():
         if name not in present or present[name].size != size:
             found = f"has {present[name].size:,} bytes" if name in present else "is missing"
-            raise DataError(
-                f"The shard {name} {found}, but the manifest says {size:,}. Copy it again.", folder
-            )
+            raise DataError(f"The shard {name} {found}, but the manifest says {size:,}. Copy it again.", folder)
     if not manifest.shards:
         raise DataError("The manifest lists no shards. Convert the dataset again.", folder)
     return [present[name] for name in manifest.shards]

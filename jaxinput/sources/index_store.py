@@ -129,24 +129,19 @@ def load(
 
     def find_or_build() -> list[bytes | np.ndarray]:
         stored = None if afresh else _read_beside(storage, beside)
-        if stored is not None and (
-            stored._header["stamps"] == stamps or stored._header["contents"] == contents()
-        ):
+        if stored is not None and (stored._header["stamps"] == stamps or stored._header["contents"] == contents()):
             return _serialise(stored._columns, stored.metadata, stamps)
         if stored is not None:
             logger.warning("%s is out of date and is not used. Run `jaxinput index` again.", beside)
         if not afresh and (
-            sum(entry.size for entry in (*files, *sampled)) > _LONG_SCAN_BYTES
-            or len(entries) > _LONG_SCAN_FILES
+            sum(entry.size for entry in (*files, *sampled)) > _LONG_SCAN_BYTES or len(entries) > _LONG_SCAN_FILES
         ):
             logger.warning("Indexing %s. `jaxinput index` does this once for all hosts.", root)
         return _serialise(*build(), stamps)
 
     index = _cached(stem, stamps, find_or_build, afresh)
     if written is not None and afresh:
-        storage.write(
-            beside, b"".join(map(bytes, _serialise(index._columns, index.metadata, stamps, contents())))
-        )
+        storage.write(beside, b"".join(map(bytes, _serialise(index._columns, index.metadata, stamps, contents()))))
         written.append(beside)
     return index
 
@@ -176,13 +171,9 @@ def publish(open_source: Callable[[], Source]) -> list[str]:
     return written
 
 
-def progress(
-    items: Iterable[T] | None = None, *, label: str, total: int | None = None, unit: str = "it"
-) -> Any:
+def progress(items: Iterable[T] | None = None, *, label: str, total: int | None = None, unit: str = "it") -> Any:
     """A tqdm bar that appears only on a terminal, and only once the work has taken a while."""
-    return tqdm.tqdm(
-        items, desc=label, total=total, unit=unit, unit_scale=True, delay=2, disable=None, leave=False
-    )
+    return tqdm.tqdm(items, desc=label, total=total, unit=unit, unit_scale=True, delay=2, disable=None, leave=False)
 
 
 tqdm.tqdm.monitor_interval = 0  # Its monitor is a thread that would outlive every bar.
@@ -239,9 +230,7 @@ def _cached(stem: str, stamps: str, make: Callable[[], list[bytes | np.ndarray]]
                 file.writelines(piece if isinstance(piece, bytes) else piece.data for piece in pieces)
             return Index(_map(path), path)
         except OSError as error:
-            logger.warning(
-                "Cannot cache the index in %s (%s). Set JAXINPUT_CACHE to another folder.", folder, error
-            )
+            logger.warning("Cannot cache the index in %s (%s). Set JAXINPUT_CACHE to another folder.", folder, error)
             return Index(b"".join(map(bytes, pieces)), None)
 
 
@@ -299,9 +288,7 @@ def _reopen(path: str, fingerprint: str) -> Index:
 
 def _map(path: str) -> bytes | mmap.mmap:
     with open(path, "rb") as file:
-        return (
-            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if os.fstat(file.fileno()).st_size else b""
-        )
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if os.fstat(file.fileno()).st_size else b""
 
 
 def _ends(storage: Storage, entry: Entry) -> list[bytes]:

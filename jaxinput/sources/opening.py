@@ -92,9 +92,7 @@ def _recognise(target: Target) -> str:
             return matches[0]
         if matches:
             choices = " or ".join(f"format={name!r}" for name in matches)
-            raise DataError(
-                f"This holds data in several formats. Pass {choices}, or name the files.", target.name
-            )
+            raise DataError(f"This holds data in several formats. Pass {choices}, or name the files.", target.name)
     files = target.files(depth=3)
     if not any(entry.size for entry in files):
         raise DataError("This is empty. Check the path, and that the copy or download finished.", target.name)
@@ -111,8 +109,6 @@ def _call(function: Callable[..., Source], format: str, options: Mapping[str, An
     for key in options:
         if key not in known:
             close = difflib.get_close_matches(key, known, n=1)
-            advice = (
-                f"Did you mean {close[0]!r}?" if close else f"Its options are: {', '.join(known) or 'none'}."
-            )
+            advice = f"Did you mean {close[0]!r}?" if close else f"Its options are: {', '.join(known) or 'none'}."
             raise ConfigError(f"The {format} format has no option {key!r}. {advice}")
     return function(target, **options)

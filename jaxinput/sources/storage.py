@@ -15,6 +15,7 @@ import re
 import resource
 import shutil
 import stat
+import threading
 import time
 import uuid
 import weakref
@@ -23,6 +24,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from jaxinput.errors import ConfigError, DataError, StorageError
+from jaxinput.sources import gcs
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -141,6 +143,8 @@ class Storage:
         self.options = dict(options or {})
         self._descriptors: dict[str, _Descriptor] = {}
         self._systems: dict[tuple[int, str], Any] = {}
+        self._downloads: dict[tuple[int, str], gcs.Downloads] = {}
+        self._connecting = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Storage, (self.options,)
@@ -262,15 +266,17 @@ class Storage:
     def _read_local_range(self, path: str, start: int, length: int, keep_open: bool) -> bytes:
         descriptor = _Descriptor(path)
         data = os.pread(descriptor.number, length, start)
-        while len(data) < length and (
-            more := os.pread(descriptor.number, length - len(data), start + len(data))
-        ):
+        while len(data) < length and (more := os.pread(descriptor.number, length - len(data), start + len(data))):
             data += more
         if keep_open and _Descriptor.may_keep_more():
             self._descriptors[path] = descriptor
         return data
 
     def _read_remote_range(self, path: str, start: int, length: int) -> bytes:
+        downloads = self._downloads.get((os.getpid(), path.partition("://")[0]))
+        if downloads is not None and (data := downloads.read(path, start, length)) is not None:
+            return data
+
         def attempt() -> bytes:
             system = self._system(path)
             try:
@@ -288,21 +294,26 @@ class Storage:
         return _retried(path, lambda: getattr(self._system(path), method)(path, *args, **kwargs))
 
     def _system(self, url: str) -> Any:
-        key = (os.getpid(), url.partition("://")[0])
-        if key not in self._systems:
-            import fsspec
+        scheme = url.partition("://")[0]
+        key = (os.getpid(), scheme)  # Connections do not survive a fork.
+        with self._connecting:
+            if key not in self._systems and scheme in gcs.SCHEMES:
+                self._systems[key] = _file_system(url, {**gcs.DEFAULT_OPTIONS, **self.options})
+                self._downloads[key] = gcs.Downloads(self._systems[key], self.options)
+            elif key not in self._systems:
+                self._systems[key] = _file_system(url, self.options)
+            return self._systems[key]
 
-            try:
-                options = {"use_listings_cache": False, **self.options}
-                self._systems[key] = fsspec.core.url_to_fs(url, **options)[0]
-            except ImportError as error:
-                package = "'jaxinput[gcs]'" if key[1] in ("gs", "gcs") else "its fsspec package"
-                raise ConfigError(f"Cannot open {url}: {error}. Install {package}.") from error
-            except (ValueError, TypeError) as error:
-                raise ConfigError(
-                    f"Cannot open {url}: {error}. Check the URL and storage_options."
-                ) from error
-        return self._systems[key]
+
+def _file_system(url: str, options: Mapping[str, Any]) -> Any:
+    import fsspec
+
+    try:
+        return fsspec.core.url_to_fs(url, **{"use_listings_cache": False, **options})[0]
+    except ImportError as error:
+        raise ConfigError(f"Cannot open {url}: {error}. For gs://, install 'jaxinput[gcs]'.") from error
+    except (ValueError, TypeError) as error:
+        raise ConfigError(f"Cannot open {url}: {error}. Check the URL and storage_options.") from error
 
 
 @contextlib.contextmanager

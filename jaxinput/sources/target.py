@@ -5,6 +5,7 @@ import glob
 import os
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.sources import storage as paths
@@ -26,7 +27,7 @@ class Target:
     """
 
     def __init__(self, path: PathLike | Sequence[PathLike], storage: Storage) -> None:
-        given = list(path) if isinstance(path, list | tuple) else [path]
+        given: list[Any] = list(path) if isinstance(path, list | tuple) else [path]
         if not given:
             raise ConfigError("The list of paths is empty. Give at least one file or folder.")
         for item in given:

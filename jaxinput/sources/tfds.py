@@ -16,7 +16,7 @@ from jaxinput.example import Example
 from jaxinput.source import Source
 from jaxinput.sources import orientation, tfds_metadata, tfds_splits
 from jaxinput.sources import storage as paths
-from jaxinput.sources.classes import ClassMap, ClassNames
+from jaxinput.sources.classes import CategoryId, ClassMap, ClassNames
 from jaxinput.sources.records import class_ids, indexing, layouts
 from jaxinput.sources.records.source import ExampleSource, ParsedSource, Records
 from jaxinput.sources.storage import Entry, Storage
@@ -50,9 +50,7 @@ def locate(path: Any, data_dir: PathLike | None, storage: Storage) -> Any:
         return path
     root = paths.normalise(data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
     folder = paths.join(root, match[1])
-    if storage.exists(folder) and (
-        found := _prepared_folders(Target(folder, storage), folder, match[2] or "*")
-    ):
+    if storage.exists(folder) and (found := _prepared_folders(Target(folder, storage), folder, match[2] or "*")):
         return _only(found, folder, storage)
     if data_dir is None and not match[2] and match[1].partition("/")[0] not in _WELL_KNOWN:
         return path
@@ -105,9 +103,7 @@ def open(
     index = indexing.load(storage, chosen.entries, given, orientation.check_setting(exif))
     for entry, listed, found in zip(chosen.entries, chosen.lengths, np.diff(index["starts"]), strict=True):
         if listed != found:
-            raise DataError(
-                f"This has {found} records, but {INFO_NAME} says {listed}. Copy it again.", entry.path
-            )
+            raise DataError(f"This has {found} records, but {INFO_NAME} says {listed}. Copy it again.", entry.path)
     records = Records(storage, chosen.entries, index, chosen.spans)
     if parse:
         return ParsedSource(records, parse, class_names)
@@ -120,7 +116,7 @@ def open(
         index, where=chosen.folder, declared=dict(enumerate(names)), class_names=class_names
     )
     if own_ids and class_names is None:
-        ids = dict(enumerate(own_ids))
+        ids: dict[CategoryId, int] = dict(enumerate(own_ids))
         classes = ClassMap(names=dict(zip(own_ids, names, strict=True)), pipeline_ids=ids, problems={})
     rate = None
     if "audio" in roles:
@@ -145,9 +141,7 @@ def _select(target: Target, split: str | None) -> _Selection:
         if (chosen := _named_shards(target)) is None:
             raise DataError(f"These are not shards that a {INFO_NAME} beside them lists.", target.name)
         if split is not None:
-            raise ConfigError(
-                f"split={split!r} needs the dataset's folder, {chosen.folder}, not some of its files."
-            )
+            raise ConfigError(f"split={split!r} needs the dataset's folder, {chosen.folder}, not some of its files.")
         return chosen
     top = target.folder or paths.parent(target.entries[0].path)
     folder = _only(_prepared_folders(target, top) or [top], top, storage)
@@ -158,7 +152,8 @@ def _select(target: Target, split: str | None) -> _Selection:
     lengths = {name: part.shard_lengths for name, part in splits.items()}
     whole = [(name, 0, sum(counts)) for name, counts in lengths.items()]
     terms = whole if split is None else tfds_splits.select(split, lengths)
-    entries, counts, firsts = [], [], {}
+    counts: list[int] = []
+    entries, firsts = [], {}
     for name in dict.fromkeys(name for name, _, _ in terms):
         firsts[name] = sum(counts)
         entries += _shards(target, folder, info, splits[name])
@@ -175,9 +170,7 @@ def _shards(target: Target, folder: str, info: Info, split: tfds_metadata.Split)
             folder,
         )
     wanted = [paths.join(folder, name) for name in info.shard_names(split, formats[0])]
-    present = {
-        entry.path: entry for inside in set(map(paths.parent, wanted)) for entry in target.listdir(inside)
-    }
+    present = {entry.path: entry for inside in set(map(paths.parent, wanted)) for entry in target.listdir(inside)}
     if missing := [path for path in wanted if path not in present]:
         raise DataError(
             f"The split {split.name!r} lacks {len(missing)} of its {len(wanted)} files, such as "
@@ -239,6 +232,4 @@ def _only(folders: list[str], top: str, storage: Storage) -> str:
         note = storage.read(paths.join(top, ".config", "metadata.json"))
         return configs[msgspec.json.decode(note, type=dict[str, Any])["default_config_name"]]
     except (DataError, msgspec.DecodeError, KeyError, TypeError):
-        raise DataError(
-            f"This holds several datasets or configs: {', '.join(configs)}. Name one.", top
-        ) from None
+        raise DataError(f"This holds several datasets or configs: {', '.join(configs)}. Name one.", top) from None

@@ -43,9 +43,7 @@ def read_info(storage: Storage, folder: str) -> Info:
     try:
         info = msgspec.json.decode(_text(storage, path), type=Info, strict=False)
     except (msgspec.DecodeError, RecursionError) as error:
-        raise DataError(
-            f"This is not valid TFDS metadata: {error}. Prepare the dataset again.", path
-        ) from None
+        raise DataError(f"This is not valid TFDS metadata: {error}. Prepare the dataset again.", path) from None
     lengths = [length for split in info.splits for length in split.shard_lengths]
     if not any(lengths) or min(lengths) < 0:
         raise DataError("This lists no usable splits. Prepare the dataset again.", path)

@@ -51,9 +51,7 @@ def _bounds(term: str, first: str | None, last: str | None, lengths: Sequence[in
         else:
             count = round(bound * total / 100) if units else int(bound)
         if abs(count) > total:
-            raise ConfigError(
-                f"{term!r} reaches outside the split's {total} records in {len(lengths)} shards."
-            )
+            raise ConfigError(f"{term!r} reaches outside the split's {total} records in {len(lengths)} shards.")
         return count + total if count < 0 else count
 
     return 0 if start is None else position(start), total if stop is None else position(stop)

@@ -18,7 +18,7 @@ class _Handler(server.RequestHandler):
         if "alt=media" not in self.path:
             return super().do_GET()
         with emulator.lock:
-            emulator.downloads.append((self.path, self.headers.get("Range")))
+            emulator.downloads.append((self.path, self.headers))
             failure = emulator.failures.pop(0) if emulator.failures else None
         time.sleep(emulator.delay)
         if emulator.barrier is not None:
@@ -31,7 +31,7 @@ class _Handler(server.RequestHandler):
 
 
 class Emulator(http.server.ThreadingHTTPServer):
-    """Each download waits for `delay` and `barrier`, and takes the next of `failures`: a status, or "drop"."""
+    """A download waits for `delay` and `barrier`, and takes the next of `failures`: a status or "drop"."""
 
     request_queue_size = 128
 

@@ -89,16 +89,12 @@ class Fuzzer:
             "item { id: 1 name: 'a' display_name: \"b\" }\nitem { id: 2 name: 'c' }"
         )
         write_tfrecord(folder / "tfds/a-train.tfrecord-00000-of-00001", RECORDS[1:2])
-        (folder / "tfds/dataset_info.json").write_text(
-            '{"name":"a","splits":[{"name":"train","shardLengths":["1"]}]}'
-        )
+        (folder / "tfds/dataset_info.json").write_text('{"name":"a","splits":[{"name":"train","shardLengths":["1"]}]}')
         (folder / "tfds/features.json").write_text('{"objects":{"label":{"classLabel":{"numClasses":"2"}}}}')
         convert(open_source(folder / "mapped"), folder / "converted")
         self.notes = [*folder.glob("*/*.json"), folder / "mapped/map.pbtxt"]
         options = ("group_size:1,uncompressed", "group_size:1,zstd:1", "group_size:2,snappy")
-        arrays = [
-            write_array_record(folder / "seeds/array", RECORDS[:1] * 3, o).read_bytes() for o in options
-        ]
+        arrays = [write_array_record(folder / "seeds/array", RECORDS[:1] * 3, o).read_bytes() for o in options]
         self.containers, self.chunks = (
             [plain, gzip.compress(plain), *arrays],
             [data[64:600] for data in arrays],
@@ -110,15 +106,12 @@ class Fuzzer:
 
     def payload(self):
         payload = serialise_example(self.rng.choice(RECORDS))
-        exercise(
-            write_tfrecord(self.folder / "file", self.rng.sample([payload, mutated(payload, self.rng)], 2))
-        )
+        exercise(write_tfrecord(self.folder / "file", self.rng.sample([payload, mutated(payload, self.rng)], 2)))
 
     def features(self):
         record = self.rng.choice(RECORDS)
         changed = record | {
-            self.rng.choice(self.rng.choice([ALL_KEYS, list(record)])): self.rng.choice(ODD_VALUES)
-            for _ in range(2)
+            self.rng.choice(self.rng.choice([ALL_KEYS, list(record)])): self.rng.choice(ODD_VALUES) for _ in range(2)
         }
         exercise(write_tfrecord(self.folder / "file", self.rng.sample([record, changed], 2)))
 

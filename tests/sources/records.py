@@ -3,6 +3,8 @@
 import collections
 import io
 import json
+import os
+import time
 from pathlib import Path
 
 import numpy as np
@@ -26,9 +28,7 @@ def detection(image=None, boxes=((0.25, 0.125, 0.5, 0.75),), classes=(1,), sourc
     """The features of a detection record. `boxes` are fractions; keywords go under image/object/."""
     corners = np.array(boxes, np.float32).reshape(-1, 4).T
     features = {"image/encoded": picture() if image is None else image}
-    features.update(
-        zip((f"image/object/bbox/{c}" for c in ("ymin", "xmin", "ymax", "xmax")), corners, strict=True)
-    )
+    features.update(zip((f"image/object/bbox/{c}" for c in ("ymin", "xmin", "ymax", "xmax")), corners, strict=True))
     features["image/object/class/label"] = np.array(classes, np.int64)
     if source_id is not None:
         features["image/source_id"] = str(source_id)
@@ -89,10 +89,16 @@ def coco_records(annotations, images):
         yield features | {"image/height": height, "image/width": width, "image/filename": image["file_name"]}
 
 
+def write_later(path, content):
+    """Writes a file with a time of its own, even within one tick of the file system's coarse clock."""
+    Path(path).write_bytes(content)
+    os.utime(path, ns=(time.time_ns(),) * 2)
+
+
 def flip_byte(path, offset):
     content = bytearray(Path(path).read_bytes())
     content[offset] ^= 0x10
-    Path(path).write_bytes(content)
+    write_later(path, content)
 
 
 def assert_same_example(actual, expected, ignore=()):

@@ -38,7 +38,7 @@ def test_a_shift_is_announced(caplog):
 
 @pytest.mark.parametrize("declared", [{}, {1: "a"}, {0: "background", 1: "a"}])
 def test_an_undeclared_zero_is_refused_and_the_advice_works(declared):
-    with pytest.raises(DataError, match="file: .*class_offset=1"):
+    with pytest.raises(DataError, match=r"file: .*class_offset=1"):
         resolve(declared, where="file", used=[0, 1])
     assert resolve(declared, where="file", used=[0, 1], class_offset=1).convert([0, 1]).tolist() == [1, 2]
 
@@ -46,15 +46,13 @@ def test_an_undeclared_zero_is_refused_and_the_advice_works(declared):
 def test_ids_that_cannot_be_used_fail_only_their_records():
     classes = resolve({1: "a", 2: "b"}, where="file", used=[1, 2, 7], class_names=["a"])
     assert classes.lookup(np.array([7, 1, 2])).tolist() == [-1, 1, -1]
-    with pytest.raises(DataError, match="'b' .* not among the given class_names"):
+    with pytest.raises(DataError, match=r"'b' .* not among the given class_names"):
         classes.convert([1, 2])
     with pytest.raises(DataError, match="id 7 is not one of"):
         classes.convert([7])
 
 
-@pytest.mark.parametrize(
-    "options", [{"class_offset": "1"}, {"class_names": "cat"}, {"class_names": {0: "cat"}}]
-)
+@pytest.mark.parametrize("options", [{"class_offset": "1"}, {"class_names": "cat"}, {"class_names": {0: "cat"}}])
 def test_bad_settings(options):
     with pytest.raises(ConfigError, match=next(iter(options))):
         resolve({}, where="file", **options)

@@ -1,6 +1,7 @@
 """gs:// through the real client, against an emulator."""
 
 import gzip
+import json
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ from jaxinput.sources import index_store
 from jaxinput.sources import storage as paths
 from jaxinput.sources.conversion import convert
 from jaxinput.sources.records import indexing
-from tests.sources.records import assert_same_example, numbered, write_array_record, write_tfrecord
+from tests.sources.records import assert_same_example, numbered, picture, write_array_record, write_tfrecord
 
 
 @pytest.fixture
@@ -43,14 +44,12 @@ def test_a_record_is_one_ranged_read(cloud, tmp_path, write):
     for number in range(2):
         upload(cloud, write(tmp_path / f"train-{number}", records[2 * number :][:2]), f"data/train-{number}")
     paths.Storage(cloud.options).write("gs://bucket/data/map.pbtxt", b"item { id: 4 name: 'cat' }")
-    source = pickle.loads(
-        pickle.dumps(open_source("gs://bucket/data/train-*", storage_options=cloud.options))
-    )
+    source = pickle.loads(pickle.dumps(open_source("gs://bucket/data/train-*", storage_options=cloud.options)))
     local = open_source(tmp_path)
     cloud.downloads.clear()
     assert_same_example(source[3], local[3])
-    ((path, span),) = cloud.downloads
-    first, last = map(int, span.removeprefix("bytes=").split("-"))
+    ((path, headers),) = cloud.downloads
+    first, last = map(int, headers["Range"].removeprefix("bytes=").split("-"))
     assert "train-1" in path
     assert 0 < last - first - len(records[3]["image/encoded"]) < 400
     assert (source.remote, source.class_names) == (True, {4: "cat"})
@@ -69,18 +68,26 @@ def test_a_passing_failure_is_retried(cloud, source):
     assert not cloud.failures
 
 
-@pytest.mark.parametrize(
-    ("status", "tries", "message"), [(503, 4, "failed 4 times"), (403, 1, "permissions")]
-)
+@pytest.mark.parametrize(("status", "tries", "message"), [(503, 5, "failed 4 times"), (403, 2, "permissions")])
 def test_a_lasting_failure_is_no_data_error(cloud, source, status, tries, message):
     cloud.failures += [status] * 10
     with pytest.raises(StorageError, match=message):
         source[0]
-    assert len(cloud.failures) == 10 - tries
+    assert len(cloud.failures) == 10 - tries  # One direct try, and then those through gcsfs.
+
+
+@pytest.mark.parametrize(("options", "through_gcsfs"), [({}, False), ({"requester_pays": True}, True)])
+def test_reads_carry_the_credentials_and_respect_the_options(cloud, source, options, through_gcsfs):
+    token = pytest.importorskip("google.oauth2.credentials").Credentials("made-up")
+    source = open_source("gs://bucket/data", storage_options={**cloud.options, "token": token, **options})
+    assert source[1]["classes"].tolist() == [2]
+    path, headers = cloud.downloads[-1]
+    assert headers["Authorization"] == "Bearer made-up"
+    assert ("gcsfs" in headers.get("User-Agent", "")) == ("userProject" in path) == through_gcsfs
 
 
 def test_a_missing_object(cloud, source):
-    with pytest.raises(DataError, match="gs://bucket/data/b.tfrecord does not exist"):
+    with pytest.raises(DataError, match=r"gs://bucket/data/b.tfrecord does not exist"):
         open_source("gs://bucket/data/b.tfrecord", storage_options=cloud.options)
 
 
@@ -98,6 +105,15 @@ def test_converting_and_indexing_in_a_bucket(cloud, source, tmp_path, monkeypatc
     monkeypatch.setenv("JAXINPUT_CACHE", str(tmp_path / "another host"))
     monkeypatch.setattr(indexing, "_build", None)
     for folder in ("converted", "data"):
-        assert_same_example(
-            open_source(f"gs://bucket/{folder}", storage_options=cloud.options)[23], source[23]
-        )
+        assert_same_example(open_source(f"gs://bucket/{folder}", storage_options=cloud.options)[23], source[23])
+
+
+def test_a_coco_export_in_a_bucket(cloud):
+    images = [{"id": 7, "file_name": "a b.jpg"}]
+    objects = [{"image_id": 7, "category_id": 1, "bbox": [10, 5, 20, 10]}]
+    coco = {"images": images, "annotations": objects, "categories": [{"id": 1, "name": "cat"}]}
+    storage = paths.Storage(cloud.options)
+    storage.write("gs://bucket/set/annotations/train.json", json.dumps(coco).encode())
+    storage.write("gs://bucket/set/images/a b.jpg", picture())
+    source = open_source("gs://bucket/set", storage_options=cloud.options)
+    assert (source.remote, source[0]["image"], source[0]["boxes"].tolist()) == (True, picture(), [[5, 10, 15, 30]])

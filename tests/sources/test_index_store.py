@@ -11,7 +11,7 @@ import pytest
 from jaxinput import DataError
 from jaxinput.sources import index_store
 from jaxinput.sources.storage import Storage
-from tests.sources.records import flip_byte
+from tests.sources.records import flip_byte, write_later
 
 
 class Dataset:
@@ -21,20 +21,16 @@ class Dataset:
         self.folder, self.builds = folder, 0
 
     def write(self, text):
-        (self.folder / "words").write_text(text)
+        write_later(self.folder / "words", text.encode())
 
     def build(self):
         self.builds += 1
         words = (self.folder / "words").read_text().split()
-        return {**index_store.pack("words", words), "table": np.ones((50_000, 2), np.float32)}, {
-            "n": len(words)
-        }
+        return {**index_store.pack("words", words), "table": np.ones((50_000, 2), np.float32)}, {"n": len(words)}
 
     def load(self, **options):
         storage, root = Storage(), str(self.folder)
-        return index_store.load(
-            "words-1", self.build, storage=storage, root=root, files=storage.walk(root), **options
-        )
+        return index_store.load("words-1", self.build, storage=storage, root=root, files=storage.walk(root), **options)
 
 
 @pytest.fixture

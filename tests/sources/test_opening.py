@@ -31,11 +31,11 @@ def test_paths_that_lead_nowhere(tmp_path, path):
 
 
 def test_options_that_do_not_exist(path):
-    with pytest.raises(ConfigError, match="no option 'class_ofset'. Did you mean 'class_offset'"):
+    with pytest.raises(ConfigError, match=r"no option 'class_ofset'. Did you mean 'class_offset'"):
         open_source(path, class_ofset=1)
     with pytest.raises(ConfigError, match="no option 'images'"):
         open_source(path, images="folder")
-    with pytest.raises(ConfigError, match="Unknown format 'csv'. The formats are: .*coco"):
+    with pytest.raises(ConfigError, match=r"Unknown format 'csv'. The formats are: .*coco"):
         open_source(path, format="csv")
 
 

@@ -6,6 +6,7 @@ import csv
 import numpy as np
 import pytest
 
+import jaxinput
 from jaxinput import DataError, open_source
 from jaxinput.ops import codecs
 from jaxinput.sources.conversion import convert
@@ -53,9 +54,7 @@ def test_classes_and_boxes_are_those_that_the_records_spell_out(foreign, name, o
     for example in examples(source):
         names = [source.class_names.get(number, "") for number in example["classes"]]
         assert names == [text.decode() for text in example["text"]]
-        np.testing.assert_allclose(
-            example["boxes"][:, 1], np.multiply(example["left"], example["stored_width"]), 1e-6
-        )
+        np.testing.assert_allclose(example["boxes"][:, 1], np.multiply(example["left"], example["stored_width"]), 1e-6)
 
 
 @pytest.mark.parametrize(
@@ -99,9 +98,7 @@ def test_datasets_that_are_not_images_give_their_features(foreign):
         200,
         100,
     )
-    assert all(
-        example["url"][0].startswith(b"http") for example in examples(as_tfds) + examples(as_array_record)
-    )
+    assert all(example["url"][0].startswith(b"http") for example in examples(as_tfds) + examples(as_array_record))
     episodes = examples(foreign("tfds/bridge_dataset", split="train"))
     assert [len(episode["steps/observation/image_0"]) for episode in episodes] == [10] * 25
     digits = foreign("array_record/grain_digits", parse=lambda record: {"label": int(record)})
@@ -128,3 +125,12 @@ def test_coco_gives_the_same_examples_in_every_form(coco_forms):
         assert other.class_names == from_json.class_names
         for name in ("numeric_ids", "image_sizes", "instance_counts", "instance_classes"):
             np.testing.assert_array_equal(getattr(other, name)(), getattr(from_json, name)(), strict=True)
+
+
+def test_coco_gives_the_same_batches_in_every_form(coco_forms):
+    recipe = jaxinput.recipes.EfficientDet(image_size=128)
+    loaders = [jaxinput.Loader(source, recipe, global_batch_size=16, seed=3) for source in coco_forms]
+    for step in (0, 20):
+        expected, *others = (loader.batch_at(step, local=True) for loader in loaders)
+        for batch in others:
+            assert_same_example(batch, expected)

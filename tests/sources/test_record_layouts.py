@@ -7,9 +7,7 @@ from jaxinput import DataError, Source, open_source
 from jaxinput.errors import ConfigError
 from tests.sources.records import assert_same_example, detection, picture, write_tfrecord
 
-LABEL_MAP = (
-    'item {\n  id: 1\n  name: \'café\'\n}\nitem { name: "/m/0", id: 3, display_name: "dog" rare: true }\n'
-)
+LABEL_MAP = 'item {\n  id: 1\n  name: \'café\'\n}\nitem { name: "/m/0", id: 3, display_name: "dog" rare: true }\n'
 TWO_BOXES = [(0, 0, 0.5, 0.5), (0.5, 0.5, 1.25, 1)]
 
 
@@ -35,9 +33,7 @@ def test_detection_keys(opened):
 
 
 def test_a_record_gets_the_fields_that_others_have(opened):
-    source = opened(
-        {"image/encoded": picture()}, detection(), detection(is_crowd=[1], area=[1.0], mask=[b"m"])
-    )
+    source = opened({"image/encoded": picture()}, detection(), detection(is_crowd=[1], area=[1.0], mask=[b"m"]))
     assert [len(source[0][key]) for key in ("boxes", "classes", "is_crowd", "areas", "masks")] == [0] * 5
     assert source[0]["boxes"].shape == (0, 4)
     assert (source[1]["areas"].tolist(), source[1]["is_crowd"].tolist()) == ([5 * 25], [False])
@@ -46,9 +42,7 @@ def test_a_record_gets_the_fields_that_others_have(opened):
 
 def test_the_index_agrees_with_a_scan(opened):
     source = opened(
-        detection(
-            boxes=[*TWO_BOXES, (0.5, 0.5, 0.5, 1), (2, 2, 3, 3)], classes=[4, 2, 2, 1], source_id="7.jpg"
-        ),
+        detection(boxes=[*TWO_BOXES, (0.5, 0.5, 0.5, 1), (2, 2, 3, 3)], classes=[4, 2, 2, 1], source_id="7.jpg"),
         detection(picture(8, 6), boxes=[], classes=[], source_id="8.jpg"),
         detection(b"junk", source_id="9.jpg"),
     )
@@ -135,7 +129,7 @@ def test_other_keys_can_be_mapped_and_added(opened):
     assert source[0]["boxes"].tolist() == [[0, 0, 10, 10]]
     assert (source[0]["classes"].tolist(), source[0]["w"], source.id_at(0)) == ([2], 0.5, "x")
     assert opened(record)[0].keys() == record.keys()
-    with pytest.raises(ConfigError, match="'jpg', which the records lack. Did you mean 'jpeg'"):
+    with pytest.raises(ConfigError, match=r"'jpg', which the records lack. Did you mean 'jpeg'"):
         opened(record, keys={"image": "jpg"})
     with pytest.raises(ConfigError, match="'class', which no record has"):
         opened(record, keys={"image": "jpeg", "label": "class"})
@@ -167,12 +161,12 @@ def test_label_maps_that_are_broken_or_ambiguous(opened, tmp_path):
     (tmp_path / "a.pbtxt").write_text(LABEL_MAP)
     (tmp_path / "b.pbtxt").write_text("item { id: 1 name: 'cow' }")
     assert opened(detection(text=["cow"])).class_names == {1: "cow"}
-    with pytest.raises(DataError, match="several label maps: a.pbtxt, b.pbtxt. Pass label_map="):
+    with pytest.raises(DataError, match=r"several label maps: a.pbtxt, b.pbtxt. Pass label_map="):
         opened(detection())
     assert opened(detection(), label_map=tmp_path / "b.pbtxt").class_names == {1: "cow"}
     assert opened(detection(), label_map=False).class_names == {}
     (tmp_path / "b.pbtxt").write_text("item {\n id: one }")
-    with pytest.raises(DataError, match="b.pbtxt: The label map cannot be read: 2:"):
+    with pytest.raises(DataError, match=r"b.pbtxt: The label map cannot be read: 2:"):
         opened(detection())
 
 

@@ -15,7 +15,7 @@ from jaxinput import DataError, open_source
 from jaxinput.errors import ConfigError
 from jaxinput.sources.records import tfrecord
 from jaxinput.sources.records.tf_example import serialise_example
-from tests.sources.records import detection, flip_byte, numbered, write_array_record, write_tfrecord
+from tests.sources.records import detection, flip_byte, numbered, write_array_record, write_later, write_tfrecord
 
 
 def as_bytes(record):
@@ -29,7 +29,7 @@ def ids(source):
 def compressed(compress):
     def write(path, records):
         write_tfrecord(path, records)
-        path.write_bytes(compress(path.read_bytes()))
+        write_later(path, compress(path.read_bytes()))
         return path
 
     return write
@@ -103,9 +103,7 @@ def test_a_cut_off_file_does_not_open(tmp_path, kind):
 def test_a_damaged_header_names_its_record(tmp_path):
     path = write_tfrecord(tmp_path / "data", [b"abc"] * 3)
     flip_byte(path, 19 + 1)
-    with pytest.raises(
-        DataError, match=r"data, record 1: The record's header, at byte 19, has a wrong checksum"
-    ):
+    with pytest.raises(DataError, match=r"data, record 1: The record's header, at byte 19, has a wrong checksum"):
         open_source(path, parse=as_bytes)
 
 
@@ -149,12 +147,12 @@ def test_folders_patterns_lists_and_splits(tmp_path):
     assert ids(open_source(tmp_path, split="validation")) == [102]
     assert ids(open_source(f"{tmp_path}/train*")) == ids(open_source(f"{tmp_path}/train@2")) == [100, 101]
     assert ids(open_source([b, a])) == [101, 100]
-    with pytest.raises(DataError, match="the splits train, val. Pass split="):
+    with pytest.raises(DataError, match=r"the splits train, val. Pass split="):
         open_source(tmp_path)
-    with pytest.raises(ConfigError, match="'test'. The splits are: train, val"):
+    with pytest.raises(ConfigError, match=r"'test'. The splits are: train, val"):
         open_source(tmp_path, split="test")
     a.unlink()
-    with pytest.raises(DataError, match="only 1 of 2 shards, without .*train-00000-of-00002"):
+    with pytest.raises(DataError, match=r"only 1 of 2 shards, without .*train-00000-of-00002"):
         open_source(tmp_path, split="train")
 
 
@@ -164,11 +162,11 @@ def test_a_parse_function_reads_records_that_are_key_value_pairs(tmp_path):
         return {"id": key, "label": int(value)}
 
     path = write_tfrecord(tmp_path / "pairs", [b"a=3", b"b=4", b"junk"])
-    with pytest.raises(DataError, match="record 0: The record is not a tf.Example.*parse="):
+    with pytest.raises(DataError, match=r"record 0: The record is not a tf.Example.*parse="):
         open_source(path)
     source = open_source(path, parse=parse)
     assert (source[1]["label"], source.id_at(1), source.numeric_ids()) == (4, "b", None)
-    with pytest.raises(DataError, match="pairs, record 2: parse=.*raised ValueError"):
+    with pytest.raises(DataError, match=r"pairs, record 2: parse=.*raised ValueError"):
         source[2]
 
 
@@ -182,7 +180,7 @@ def test_4096_shards_work_under_1024_descriptors(tmp_path):
     try:
         source = open_source(tmp_path)
         with ThreadPoolExecutor(4) as pool:
-            classes = list(pool.map(lambda index: source[index]["classes"][0], range(4096)))
+            classes = [example["classes"][0] for example in pool.map(source.read, range(4096))]
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert classes == list(range(1, 4097))

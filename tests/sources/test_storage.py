@@ -29,7 +29,7 @@ def test_reading(root):
     assert list(storage.chunks(storage.stat(f"{root}/a.txt"), 3)) == [b"a.t", b"xt"]
     with pytest.raises(DataError, match="larger than the limit of 4 bytes"):
         storage.read(f"{root}/a.txt", limit=4)
-    with pytest.raises(DataError, match="z.txt does not exist"):
+    with pytest.raises(DataError, match=r"z.txt does not exist"):
         storage.read(f"{root}/z.txt")
 
 
@@ -69,9 +69,7 @@ def test_link_loops_pipes_and_odd_names_do_not_hang(tmp_path):
         Storage().read("/a\0b")
 
 
-@pytest.mark.parametrize(
-    ("code", "failures", "waits"), [(errno.EIO, 2, 2), (errno.EIO, 99, 5), (errno.EACCES, 99, 0)]
-)
+@pytest.mark.parametrize(("code", "failures", "waits"), [(errno.EIO, 2, 2), (errno.EIO, 99, 5), (errno.EACCES, 99, 0)])
 def test_a_failing_mount_is_retried_with_back_off(tmp_path, monkeypatch, code, failures, waits):
     (tmp_path / "a").write_bytes(b"abc")
     pread, slept, left = os.pread, [], iter(range(failures))

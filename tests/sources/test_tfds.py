@@ -22,9 +22,7 @@ def prepare(folder, name, splits, file_format="tfrecord", labels=None, features=
         for number, records in enumerate(shards):
             write(folder / f"{name}-{split}.{file_format}-{number:05}-of-{len(shards):05}", records)
     listed = [{"name": key, "shardLengths": [str(len(s)) for s in shards]} for key, shards in splits.items()]
-    (folder / "dataset_info.json").write_text(
-        json.dumps({"name": name, "fileFormat": file_format, "splits": listed})
-    )
+    (folder / "dataset_info.json").write_text(json.dumps({"name": name, "fileFormat": file_format, "splits": listed}))
     for key, count in (labels or {}).items():
         (folder / f"{key}.labels.txt").write_text("".join(f"class {n}\n" for n in range(count)))
     if features:
@@ -161,7 +159,7 @@ def test_split_expressions_select_records(tmp_path):
 def test_a_shard_that_disagrees_with_the_metadata(tmp_path):
     prepare(tmp_path, "set", {"train": [digits(0, 1)]})
     write_tfrecord(tmp_path / "set-train.tfrecord-00000-of-00001", digits(0))
-    with pytest.raises(DataError, match="has 1 records, but dataset_info.json says 2"):
+    with pytest.raises(DataError, match=r"has 1 records, but dataset_info.json says 2"):
         open_source(tmp_path)
 
 
@@ -182,9 +180,7 @@ def test_split_expressions_agree_with_tfds(tfds, lengths, unit, data):
     (theirs,) = tfds.core.splits.AbstractSplit.from_spec(expression).to_absolute(infos)
     expected = range(sum(lengths))[theirs.from_ : theirs.to]
     if expected:
-        assert tfds_splits.select(expression, {"train": lengths}) == [
-            ("train", expected.start, expected.stop)
-        ]
+        assert tfds_splits.select(expression, {"train": lengths}) == [("train", expected.start, expected.stop)]
     else:
         with pytest.raises(ConfigError, match="no records"):
             tfds_splits.select(expression, {"train": lengths})
@@ -201,9 +197,7 @@ def test_a_dataset_that_tfds_wrote_gives_what_tfds_reads(tfds, tmp_path):
             objects = features.Sequence(
                 {"bbox": features.BBoxFeature(), "label": features.ClassLabel(names=["cat", "dog"])}
             )
-            layout = features.FeaturesDict(
-                {"image": features.Image(), "image/id": np.int64, "objects": objects}
-            )
+            layout = features.FeaturesDict({"image": features.Image(), "image/id": np.int64, "objects": objects})
             return tfds.core.DatasetInfo(builder=self, features=layout)
 
         def _split_generators(self, manager):
@@ -216,9 +210,7 @@ def test_a_dataset_that_tfds_wrote_gives_what_tfds_reads(tfds, tmp_path):
                 yield n, {"image": str(path), "image/id": n, "objects": objects}
 
     builder = Pets(data_dir=tmp_path, file_format="array_record")
-    builder.download_and_prepare(
-        download_config=tfds.download.DownloadConfig(try_download_gcs=False, num_shards=3)
-    )
+    builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False, num_shards=3))
     for split in ("train[25%:85%]", tfds.even_splits("train", 3)[1]):
         theirs = builder.as_data_source(split, decoders={"image": tfds.decode.SkipDecoding()})
         sources = [open_source(theirs)]
@@ -231,7 +223,5 @@ def test_a_dataset_that_tfds_wrote_gives_what_tfds_reads(tfds, tmp_path):
                     example["image/id"],
                     example["image"],
                 )
-                assert source[index]["classes"].tolist() == [
-                    label + 1 for label in example["objects"]["label"]
-                ]
+                assert source[index]["classes"].tolist() == [label + 1 for label in example["objects"]["label"]]
                 assert source[index]["boxes"].tolist() == [[0, 10, 10, 40]] * (example["image/id"] % 3)

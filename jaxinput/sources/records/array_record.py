@@ -9,7 +9,7 @@ then one ranged read.
 import contextlib
 import os
 import struct
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, BinaryIO
 
 import cramjam
@@ -26,7 +26,7 @@ _CHUNK_HEADER = struct.Struct("<8xQ8xQQ")
 _FIRST_CHUNK = 64
 _NO_CHECKSUM = -1
 _ONE_PLAIN_RECORD = 1 << 8 | ord("r")
-_DECOMPRESSORS = {
+_DECOMPRESSORS: dict[int, Callable[[Any, Any], int]] = {
     ord("z"): cramjam.zstd.decompress_into,
     ord("b"): cramjam.brotli.decompress_into,
     ord("s"): cramjam.snappy.decompress_raw_into,
@@ -103,9 +103,7 @@ def _reader(local: str) -> Iterator[Any]:
         if not reader.ok():
             reader.close()  # Raises the reason.
     except RuntimeError as error:
-        raise DataError(
-            f"The ArrayRecord file is cut off or damaged ({error}). Copy or write it again."
-        ) from None
+        raise DataError(f"The ArrayRecord file is cut off or damaged ({error}). Copy or write it again.") from None
     try:
         yield reader
     finally:

@@ -35,9 +35,7 @@ def resolve(
             )
         offset = label_offset if class_offset is None else class_offset
         declared = label_map.names if label_map else declared
-        labels = _resolve(
-            declared, dict(facts["label_texts"]), facts["labels"], where, offset, class_names, 0
-        )
+        labels = _resolve(declared, dict(facts["label_texts"]), facts["labels"], where, offset, class_names, 0)
         return classes.resolve({}, where=where), labels
 
     texts = dict(facts["class_texts"])
@@ -75,9 +73,7 @@ def _resolve(
     return dataclasses.replace(found, names=names)
 
 
-def _as_stored(
-    label_map: LabelMap, texts: Mapping[int, str], offset: int | None, where: str
-) -> dict[int, str]:
+def _as_stored(label_map: LabelMap, texts: Mapping[int, str], offset: int | None, where: str) -> dict[int, str]:
     """The label map's names under the ids that the records use, which some tools count from 0."""
     direct = label_map.agreement(texts)
     if offset is None and label_map.agreement(texts, 1) == len(texts) > direct:

@@ -20,13 +20,9 @@ from jaxinput.sources.target import PathLike, Target
 
 _DEPTH = 2
 _SNIFFED = 16
-_RECORD_NAME = re.compile(
-    r"(\.(tf_?rec(ord)?s?|records?|array_?record)|-[0-9]+-of-[0-9]+)(\.(gz|zlib|z))?$", re.I
-)
+_RECORD_NAME = re.compile(r"(\.(tf_?rec(ord)?s?|records?|array_?record)|-[0-9]+-of-[0-9]+)(\.(gz|zlib|z))?$", re.I)
 _MEDIA_NAME = re.compile(r"\.(jpe?g|png|webp|bmp|gif|tiff?|xml|wav|flac|mp4|avi|partial|gstmp|tmp)$", re.I)
-_NOTES_NAME = re.compile(
-    r"(^(README|LICENSE|_SUCCESS)|\.(pbtxt|txt|json|csv|md|ya?ml|idx|index|config|py|sh))$", re.I
-)
+_NOTES_NAME = re.compile(r"(^(README|LICENSE|_SUCCESS)|\.(pbtxt|txt|json|csv|md|ya?ml|idx|index|config|py|sh))$", re.I)
 _SHARD = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)(.*)")
 _SPLIT = re.compile(r"(?<![a-z])(train|val|valid|validation|dev|eval|test)(?:ing)?(?![a-z])")
 _SAME_SPLIT = {"valid": "val", "validation": "val", "training": "train", "testing": "test"}
@@ -35,9 +31,7 @@ _SAME_SPLIT = {"valid": "val", "validation": "val", "training": "train", "testin
 def recognises(target: Target) -> bool:
     candidates = sorted(_candidates(target), key=lambda entry: not _RECORD_NAME.search(entry.name))[:_SNIFFED]
     # A damaged file with a telling name is ours too, so that the message says what is wrong with it.
-    named = not target.folder and all(
-        _RECORD_NAME.search(entry.name) and entry.size for entry in target.entries
-    )
+    named = not target.folder and all(_RECORD_NAME.search(entry.name) and entry.size for entry in target.entries)
     return named or any(files.kind_of(target.head(entry)) for entry in candidates)
 
 
@@ -79,15 +73,11 @@ def open(
     return ExampleSource(records, layouts.Layout(facts["keys"], exif, sample_rate), *maps)
 
 
-def _records(
-    target: Target, entries: list[Entry], keys: Mapping[str, str | None] | None, exif: str
-) -> Records:
+def _records(target: Target, entries: list[Entry], keys: Mapping[str, str | None] | None, exif: str) -> Records:
     index = indexing.load(target.storage, entries, keys, exif)
     families = {kind in (files.ARRAY_RECORD, files.GROUPED) for kind in index.metadata["kinds"]}
     if len(families) > 1 and target.folder:
-        raise DataError(
-            "This holds both TFRecord and ArrayRecord files. Name one kind, by a pattern.", target.name
-        )
+        raise DataError("This holds both TFRecord and ArrayRecord files. Name one kind, by a pattern.", target.name)
     if not len(index["frames"]):
         raise DataError("There are no records. Check that writing finished.", target.name)
     return Records(target.storage, entries, index)
@@ -108,15 +98,11 @@ def _record_files(target: Target) -> list[Entry]:
     def holds_records(entry: Entry) -> bool:
         return bool(_RECORD_NAME.search(entry.name) or files.kind_of(target.head(entry)))
 
-    verdicts = dict(
-        zip(candidates, target.storage.map(holds_records, candidates, near=target.name), strict=True)
-    )
+    verdicts = dict(zip(candidates, target.storage.map(holds_records, candidates, near=target.name), strict=True))
     entries = [entry for entry in candidates if verdicts[entry]]
     if not entries:
         raise DataError("There is no TFRecord or ArrayRecord file here. Check the path.", target.name)
-    if others := [
-        entry for entry in candidates if not verdicts[entry] and not _NOTES_NAME.search(entry.name)
-    ]:
+    if others := [entry for entry in candidates if not verdicts[entry] and not _NOTES_NAME.search(entry.name)]:
         logger.warning("Left out %d files that hold no records, such as %s.", len(others), others[0].path)
     return entries
 
@@ -129,9 +115,7 @@ def _in_split(entries: list[Entry], split: str | None, target: Target) -> list[E
     offered = sorted({name for name in splits.values() if name})
     if split is None:
         if target.folder and len(offered) > 1:
-            raise DataError(
-                f"This holds the splits {', '.join(offered)}. Pass split=, or a pattern.", target.name
-            )
+            raise DataError(f"This holds the splits {', '.join(offered)}. Pass split=, or a pattern.", target.name)
         return entries
     wanted = str(split).lower()
     chosen = [entry for entry in entries if splits[entry] == _SAME_SPLIT.get(wanted, wanted)]
@@ -161,16 +145,12 @@ def _check_shards(entries: Sequence[Entry], target: Target) -> None:
             name = f"{stem}-{missing:0{len(total)}}-of-{total}{suffix}"
             problem = f"only {len(present)} of {int(total)} shards, without {name}"
             if target.folder:
-                raise DataError(
-                    f"There are {problem}. Finish the copy, or name the files by a pattern.", target.name
-                )
+                raise DataError(f"There are {problem}. Finish the copy, or name the files by a pattern.", target.name)
             if len(entries) > 1:
                 logger.warning("Reading %s.", problem)
 
 
-def _find_label_map(
-    target: Target, entries: Sequence[Entry], texts: Mapping[int, str]
-) -> label_maps.LabelMap | None:
+def _find_label_map(target: Target, entries: Sequence[Entry], texts: Mapping[int, str]) -> label_maps.LabelMap | None:
     """Looks beside the records, and above them if their folder is a split's or is inside the target."""
     folder = paths.common_folder(entry.path for entry in entries)
     folders = [folder]

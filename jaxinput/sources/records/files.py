@@ -54,9 +54,7 @@ def readable_path(storage: Storage, entry: Entry, kind: str) -> str:
         return entry.path
     folder = index_store.cache_folder()
     if folder is None:
-        raise StorageError(
-            f"{entry.path} must be unpacked. Set JAXINPUT_CACHE to a folder that can be written."
-        )
+        raise StorageError(f"{entry.path} must be unpacked. Set JAXINPUT_CACHE to a folder that can be written.")
     stem = os.path.join(folder, "unpacked", _digest(entry.path))
     path = f"{stem}-{_digest(f'{entry.size}-{entry.stamp}')}.tfrecord"
     if not os.path.exists(path):

@@ -50,9 +50,7 @@ def load(
 
     root = paths.common_folder(entry.path for entry in entries)
     settings = None if keys is None else [sorted(keys.items()), exif, exact]
-    return index_store.load(
-        "records-1", build, storage=storage, root=root, sampled=entries, settings=settings
-    )
+    return index_store.load("records-1", build, storage=storage, root=root, sampled=entries, settings=settings)
 
 
 @dataclasses.dataclass
@@ -84,9 +82,7 @@ class _Facts:
         self.numbers.extend(numbers)
         self.ids.append(identity)
 
-    def _measure(
-        self, features: Features, layout: Layout
-    ) -> tuple[layouts.Geometry | None, tuple[int, int, int]]:
+    def _measure(self, features: Features, layout: Layout) -> tuple[layouts.Geometry | None, tuple[int, int, int]]:
         example, geometry = layout.read(features)
         self.fields.update(example)
         if not layout.keys:
@@ -169,9 +165,7 @@ def _merged(scans: Sequence[_Facts], layout: Layout | None) -> tuple[Columns, di
         return np.concatenate([np.array(getattr(facts, name), np.int64) for facts in scans])
 
     def texts(name: str) -> list[tuple[int, str]]:
-        return sorted(
-            {key: text for facts in scans[::-1] for key, text in getattr(facts, name).items()}.items()
-        )
+        return sorted({key: text for facts in scans[::-1] for key, text in getattr(facts, name).items()}.items())
 
     counts, objects, labels = joined("numbers").reshape(-1, 3).T
     columns = {
@@ -203,10 +197,7 @@ def _id_columns(ids: list[int | str | None], exact: bool) -> dict[str, np.ndarra
         return {}
     # Converters write integer ids in decimal, as the key holds bytes.
     decimal = not exact and all(isinstance(value, int) or _DECIMAL.fullmatch(value) for value in known)
-    tagged = (
-        "" if value is None else f"{'i' if decimal or isinstance(value, int) else 's'}{value}"
-        for value in ids
-    )
+    tagged = ("" if value is None else f"{'i' if decimal or isinstance(value, int) else 's'}{value}" for value in ids)
     columns = index_store.pack("ids", tagged)
     if (numbers := numeric_ids(known)) is not None:
         # A record whose id is unknown, as when it is damaged, must not cost all the others theirs.

@@ -24,9 +24,7 @@ def _label_map_class() -> Any:
     item.field.add(name="name", number=1, type=field.TYPE_STRING)
     item.field.add(name="id", number=2, type=field.TYPE_INT32)
     item.field.add(name="display_name", number=3, type=field.TYPE_STRING)
-    file.message_type.add(name="Map").field.add(
-        name="item", number=1, type_name=".Item", label=field.LABEL_REPEATED
-    )
+    file.message_type.add(name="Map").field.add(name="item", number=1, type_name=".Item", label=field.LABEL_REPEATED)
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Map"))
@@ -57,9 +55,7 @@ def find(storage: Storage, candidates: Sequence[Entry], texts: Mapping[int, str]
     maps = [found for found in maps if found.agreement(texts) == best]
     if any(found != maps[0] for found in maps):
         names = ", ".join(paths.basename(found.path) for found in maps)
-        raise DataError(
-            f"There are several label maps: {names}. Pass label_map=.", paths.parent(maps[0].path)
-        )
+        raise DataError(f"There are several label maps: {names}. Pass label_map=.", paths.parent(maps[0].path))
     return maps[0] if maps else None
 
 
@@ -75,9 +71,7 @@ def _parse(text: str, path: str) -> LabelMap:
     try:
         items = text_format.Parse(text, _label_map_class()(), allow_unknown_field=True).item
     except (text_format.ParseError, ValueError, RecursionError) as error:
-        raise DataError(
-            f"The label map cannot be read: {error!s:.300}. Fix it, or pass label_map=.", path
-        ) from None
+        raise DataError(f"The label map cannot be read: {error!s:.300}. Fix it, or pass label_map=.", path) from None
     names: dict[int, str] = {}
     for number, item in enumerate(items, 1):
         if not item.HasField("id") or not (item.name or item.display_name):

@@ -63,21 +63,19 @@ def checked_keys(keys: Mapping[str, str | None] | None) -> dict[str, str | None]
     return dict(keys or {})
 
 
-def choose_keys(first: Features, given: Mapping[str, str | None]) -> dict[str, str]:
-    """Each role's key, judged from one of a dataset's first records. `given` overrides, and None turns a role off."""
+def choose_keys(sample: Features, given: Mapping[str, str | None]) -> dict[str, str]:
+    """Each role's key, judged from a sample record. `given` overrides, and None turns a role off."""
     for name, key in given.items():
-        if key is not None and key not in first and name in ("image", "audio"):
-            close = difflib.get_close_matches(key, list(first), n=1)
-            advice = f"Did you mean {close[0]!r}?" if close else f"They have: {', '.join(first)}."
+        if key is not None and key not in sample and name in ("image", "audio"):
+            close = difflib.get_close_matches(key, list(sample), n=1)
+            advice = f"Did you mean {close[0]!r}?" if close else f"They have: {', '.join(sample)}."
             raise ConfigError(f"keys maps {name!r} to {key!r}, which the records lack. {advice}")
-    keys = {
-        role: next((key for key in options if key in first), options[0]) for role, options in KEYS.items()
-    }
+    keys = {role: next((key for key in options if key in sample), options[0]) for role, options in KEYS.items()}
     wanted = {"image": BYTES, "audio": FLOATS, "label": INTEGERS}
     for role, kind in wanted.items():
-        if first.kind(keys[role]) != kind and (role != "label" or keys[role] in first):
+        if sample.kind(keys[role]) != kind and (role != "label" or keys[role] in sample):
             del keys[role]
-    if keys["boxes"] in first or given.get("boxes"):
+    if keys["boxes"] in sample or given.get("boxes"):
         keys = {role: key for role, key in keys.items() if role not in CORNERS}
     else:
         del keys["boxes"]
@@ -169,26 +167,20 @@ class Layout:
         rate = self.sample_rate or self._number(features, "sample_rate") or is_nsynth * _NSYNTH_SAMPLE_RATE
         return {"audio": np.array(samples, np.float32), **({"sample_rate": rate} if rate > 0 else {})}
 
-    def _add_instances(
-        self, example: Example, features: Features, geometry: Geometry, labelled: bool
-    ) -> None:
+    def _add_instances(self, example: Example, features: Features, geometry: Geometry, labelled: bool) -> None:
         keys = self.keys
         classes = features.values(keys.get("classes"), INTEGERS)
         count = len(classes)
-        if (
-            labelled and not count
-        ):  # ImageNet's converter also writes boxes without classes, as cropping hints.
+        if labelled and not count:  # ImageNet's converter also writes boxes without classes, as cropping hints.
             return
         if count > MAX_INSTANCES:
             raise DataError(f"The record has {count:,} objects, past the limit of {MAX_INSTANCES:,}.")
         if "boxes" in keys:
-            fractions = np.array(self._column(features, "boxes", FLOATS, count, 4), np.float32).reshape(
-                count, 4
-            )
+            fractions = np.array(self._column(features, "boxes", FLOATS, count, 4), np.float32).reshape(count, 4)
         else:
             columns = [self._column(features, corner, FLOATS, count) for corner in CORNERS]
             fractions = np.array(list(zip(*columns, strict=True)), np.float32).reshape(count, 4)
-        if not count and keys.get("classes") not in features:
+        if not count and keys.get("classes", "") not in features:
             return
         example["boxes"] = boxes.to_pixels(fractions, geometry[0], geometry[1])
         example["classes"] = classes[:] if count else []
@@ -202,7 +194,7 @@ class Layout:
 
     def _column(
         self, features: Features, role: str, kind: str, count: int, each: int = 1, optional: bool = False
-    ) -> list[Any]:
+    ) -> Sequence[Any]:
         values = features.values(self.keys.get(role), kind)
         if len(values) != count * each and (values or not optional):
             raise DataError(

@@ -28,18 +28,14 @@ Spans = Sequence[tuple[int, int]]
 class Records:
     """The payloads of some files' records: all of them, or those in `spans` of the files laid end to end."""
 
-    def __init__(
-        self, storage: Storage, entries: Sequence[Entry], index: Index, spans: Spans | None = None
-    ) -> None:
+    def __init__(self, storage: Storage, entries: Sequence[Entry], index: Index, spans: Spans | None = None) -> None:
         self.storage, self.index = storage, index
         self.spans = [(0, len(index["frames"]))] if spans is None else list(spans)
         self._firsts = [0, *itertools.accumulate(stop - start for start, stop in self.spans)]
         self._names = [entry.path for entry in entries]
         self._kinds = index.metadata["kinds"]
         pairs = zip(entries, self._kinds, strict=True)
-        self._paths = list(
-            storage.map(lambda pair: files.readable_path(storage, *pair), pairs, near=self._names[0])
-        )
+        self._paths = list(storage.map(lambda pair: files.readable_path(storage, *pair), pairs, near=self._names[0]))
         self.remote = any(map(paths.is_remote, self._paths))
 
     def __len__(self) -> int:
@@ -91,11 +87,7 @@ class ExampleSource(_RecordSource):
         self._layout, self._classes, self._labels = layout, classes, labels
         self._index = records.index
         fields = set(self._index.metadata["fields"]) - {"orientation"}
-        if (
-            "label" not in fields
-            and layout.keys.get("image") == "image/encoded"
-            and "packed" not in layout.keys
-        ):
+        if "label" not in fields and layout.keys.get("image") == "image/encoded" and "packed" not in layout.keys:
             fields |= {"boxes", "classes"}  # To detection readers, no keys for objects means no objects.
         self._fields = frozenset(fields)
         self._filled = self._fields & _DEFAULTS.keys() if layout.keys else frozenset()
@@ -124,12 +116,12 @@ class ExampleSource(_RecordSource):
         return int(tagged[1:]) if tagged[0] == "i" else tagged[1:]
 
     @functools.cached_property
-    def fingerprint(self) -> str:  # type: ignore[override]
+    def fingerprint(self) -> str:
         ids = [list(mapping.pipeline_ids.items()) for mapping in (self._classes, self._labels)]
         return self._records.fingerprint(self._layout.keys, self._layout.exif, self._layout.sample_rate, ids)
 
     @property
-    def fields(self) -> frozenset[str]:  # type: ignore[override]
+    def fields(self) -> frozenset[str]:
         return self._fields
 
     def numeric_ids(self) -> np.ndarray | None:
@@ -158,9 +150,7 @@ class ExampleSource(_RecordSource):
 class ParsedSource(_RecordSource):
     """Records that the user's function turns into examples. Its field `id`, if any, is the record's id."""
 
-    def __init__(
-        self, records: Records, parse: Callable[[bytes], Example], class_names: ClassNames | None
-    ) -> None:
+    def __init__(self, records: Records, parse: Callable[[bytes], Example], class_names: ClassNames | None) -> None:
         if not callable(parse):
             raise ConfigError(f"parse must be a function from a record's bytes to an example, not {parse!r}.")
         super().__init__(records)
@@ -177,9 +167,7 @@ class ParsedSource(_RecordSource):
         except Exception as error:
             raise DataError(f"parse={self._name} raised {type(error).__name__}: {error}") from error
         if not isinstance(example, Mapping):
-            raise DataError(
-                f"parse={self._name} must return a dict, but returned a {type(example).__name__}."
-            )
+            raise DataError(f"parse={self._name} must return a dict, but returned a {type(example).__name__}.")
         return dict(example)
 
     def read_id(self, index: int) -> int | str:
@@ -195,7 +183,7 @@ class ParsedSource(_RecordSource):
             return None
 
     @functools.cached_property
-    def fingerprint(self) -> str:  # type: ignore[override]
+    def fingerprint(self) -> str:
         return self._records.fingerprint(self._name)
 
 

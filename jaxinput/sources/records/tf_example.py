@@ -25,9 +25,7 @@ def _example_class() -> Any:
     entry = features.nested_type.add(name="FeatureEntry", options={"map_entry": True})
     entry.field.add(name="key", number=1, type=_Field.TYPE_STRING)
     entry.field.add(name="value", number=2, type_name=".Feature")
-    features.field.add(
-        name="feature", number=1, type_name=".Features.FeatureEntry", label=_Field.LABEL_REPEATED
-    )
+    features.field.add(name="feature", number=1, type_name=".Features.FeatureEntry", label=_Field.LABEL_REPEATED)
     file.message_type.add(name="Example").field.add(name="features", number=1, type_name=".Features")
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
@@ -75,9 +73,7 @@ class Features:
         """The key's only value; None if it has none."""
         values = self.values(key, kind)
         if len(values) > 1:
-            raise DataError(
-                f"{key!r} must hold one value, but holds {len(values)}. Fix the writer, or see keys=."
-            )
+            raise DataError(f"{key!r} must hold one value, but holds {len(values)}. Fix the writer, or see keys=.")
         return values[0] if values else None
 
     def as_stored(self, key: str) -> np.ndarray | list[bytes]:
@@ -101,9 +97,7 @@ def serialise_example(features: Mapping[str, Any]) -> bytes:
         feature = example.features.feature[key]
         values = [value] if isinstance(value, bytes | str) else value
         if isinstance(values, list | tuple) and all(isinstance(item, bytes | str) for item in values):
-            feature.bytes_list.value.extend(
-                item.encode() if isinstance(item, str) else item for item in values
-            )
+            feature.bytes_list.value.extend(item.encode() if isinstance(item, str) else item for item in values)
         elif (array := np.asarray(values).reshape(-1)).dtype.kind == "f":
             feature.float_list.value.extend(array.tolist())
         else:

@@ -63,9 +63,7 @@ def decompressed(pieces: Iterable[bytes]) -> Iterator[bytes]:
                 piece = stream.unused_data if stream.eof else stream.unconsumed_tail
         yield stream.flush()
     except zlib.error as error:
-        raise DataError(
-            f"The compressed stream is damaged ({error}). Copy or write the file again."
-        ) from None
+        raise DataError(f"The compressed stream is damaged ({error}). Copy or write the file again.") from None
     if not stream.eof:
         raise DataError("The compressed stream is cut off. Copy or write the file again.")
 
@@ -97,9 +95,7 @@ def frames(pieces: Iterable[bytes], path: str) -> Iterator[Frame]:
 
 def check_length(length: int) -> None:
     if length > MAX_RECORD_BYTES:
-        raise DataError(
-            f"The record has {length:,} bytes, past the limit of {MAX_RECORD_BYTES:,}. Store less in one."
-        )
+        raise DataError(f"The record has {length:,} bytes, past the limit of {MAX_RECORD_BYTES:,}. Store less in one.")
 
 
 def _cut_off(size: int) -> DataError:
