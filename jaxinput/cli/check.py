@@ -42,7 +42,7 @@ def command(config: ConfigChoice | None, data: Data | None, everything: bool, as
         for line in (*_statistics(report, everything), *_findings(report, everything), "", _verdict(report)):
             # Names come from the data, and must not steer the terminal.
             click.echo(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], line))
-    sys.exit(report.would_fail)
+    sys.exit(1 if report.would_fail else 0)
 
 
 def _check(config: ConfigChoice | None, data: Data | None) -> Report:
@@ -68,7 +68,7 @@ def _statistics(report: Report, everything: bool) -> Iterator[str]:
         yield f"Empty      {report.records_without_instances:,} (images without instances)"
     shown = report.classes
     if len(shown) > _CLASSES_SHOWN and not everything:
-        shown = sorted(shown, key=lambda each: -each.instances)[:_CLASSES_SHOWN]
+        shown = [each for each in sorted(shown, key=lambda each: -each.instances)[:_CLASSES_SHOWN] if each.instances]
     if shown:
         yield ""
         yield f"{'Class':>6} {'Count':>10} {'Records':>10}  Name"

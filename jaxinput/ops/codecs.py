@@ -79,7 +79,7 @@ def decode_nonzero(data: bytes) -> np.ndarray:
     with _opened(data) as image:
         values = np.asarray(image)
         if values.ndim == 3:
-            values = values[..., : 1 if image.mode in ("LA", "PA") else 3].any(axis=2)
+            values = values[..., : 1 if image.mode in ("LA", "PA") else 3].max(axis=2)
         return (values != 0).view(np.uint8)
 
 

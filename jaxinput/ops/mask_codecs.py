@@ -36,7 +36,7 @@ def decode_mask(encoded: Any, height: int, width: int) -> np.ndarray:
         _check_shape(encoded.shape, height, width)
         return (encoded != 0).view(np.uint8)
     if isinstance(encoded, dict) and encoded:
-        return _from_rle(encoded, height, width)
+        return _expanded(_runs(encoded, height, width), height, width)
     if encoded is None or isinstance(encoded, list | tuple | dict):
         return _from_polygons(list(encoded or ()), height, width)
     raise DataError(f"A mask is {encoded!r:.40}, not polygons, RLE or an image file. {_FIX}")
@@ -49,9 +49,10 @@ def bounds(segmentation: Any) -> tuple[float, float, float, float]:
         (left, top), (right, bottom) = points.reshape(-1, 2).min(axis=0), points.reshape(-1, 2).max(axis=0)
         return left, top, right, bottom
     height, width = map(int, segmentation.get("size", ()))
-    mask = decode_mask(segmentation, height, width)
-    rows, columns = np.flatnonzero(mask.any(axis=1)), np.flatnonzero(mask.any(axis=0))
-    return (columns[0], rows[0], columns[-1] + 1, rows[-1] + 1) if len(rows) else (0, 0, 0, 0)
+    codecs.check_size(height, width)
+    rle = {"size": [height, width], "counts": _runs(segmentation, height, width).astype(int).tolist()}
+    left, top, across, down = coco_mask.toBbox(coco_mask.frPyObjects(rle, height, width))
+    return left, top, left + across, top + down
 
 
 def _check_shape(shape: Any, height: int, width: int) -> None:
@@ -59,7 +60,7 @@ def _check_shape(shape: Any, height: int, width: int) -> None:
         raise DataError(f"A mask has the size {shape!r:.40}, but its image has ({height}, {width}). {_FIX}")
 
 
-def _from_rle(rle: dict[str, Any], height: int, width: int) -> np.ndarray:
+def _runs(rle: dict[str, Any], height: int, width: int) -> np.ndarray:
     _check_shape(rle.get("size", (height, width)), height, width)
     counts = rle.get("counts")
     if isinstance(counts, str):
@@ -68,7 +69,7 @@ def _from_rle(rle: dict[str, Any], height: int, width: int) -> np.ndarray:
     pixels = height * width
     if not ((runs >= 0) & (runs <= pixels) & (runs % 1 == 0)).all() or runs.sum() != pixels:
         raise DataError(f"A mask's RLE counts do not add up to the image's {height} x {width} pixels. {_FIX}")
-    return _expanded(runs, height, width)
+    return runs
 
 
 def _expanded(runs: np.ndarray, height: int, width: int) -> np.ndarray:

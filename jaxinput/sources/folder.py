@@ -64,15 +64,14 @@ def open(
     )
     used = index.metadata["used"]
     names = _class_list(target, root, set(own) - {""}) if used else []
+    declared: dict[classes.CategoryId, str] = {name: name for name in names}
     return _FolderImages(
         index=index,
         storage=target.storage,
         name=root,
         root=root,
         location=image_files.Location(root),
-        classes=classes.resolve(
-            {name: name for name in names}, where=root, used=used, class_names=class_names, first=0
-        ),
+        classes=classes.resolve(declared, where=root, used=used, class_names=class_names, first=0),
         exif=exif,
     )
 

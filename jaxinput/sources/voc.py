@@ -220,6 +220,8 @@ def _object(item: ElementTree.Element, number: int) -> tuple[str, list[float], b
     name, *box = values = [_text(item, tag) for tag in tags]
     if "" in values:
         raise DataError(f"Object {number} has no {tags[values.index('')]}. Add it, or remove the object.")
+    if unclear := [value for value in box if re.fullmatch(r"[1-9][0-9]?,[0-9]{3}", value)]:
+        raise DataError(f"In object {number}, {unclear[0]} may have decimals or thousands. Write it without a comma.")
     try:
         return name, list(map(text.number, box)), _text(item, "difficult").lower() in ("1", "true")
     except DataError as error:

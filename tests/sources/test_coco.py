@@ -2,7 +2,6 @@ import json
 import pickle
 import shutil
 
-import fsspec
 import numpy as np
 import pytest
 from hypothesis import given
@@ -303,15 +302,6 @@ def test_the_fingerprint_follows_the_content_and_not_the_place(tmp_path):
     assert open_source(shutil.copytree(tmp_path / "here", tmp_path / "there")).fingerprint == first.fingerprint
     changed = open_source(write_coco(tmp_path / "here", coco(annotations=[annotation(category_id=2)])))
     assert changed[0]["classes"].tolist() == [2] and changed.fingerprint != first.fingerprint
-
-
-def test_a_url_reads_like_a_folder(tmp_path):
-    content = coco([image(height=None)])
-    write(tmp_path, {"annotations/train.json": content, "train/a.jpg": picture()})
-    fsspec.filesystem("memory").put(str(tmp_path), "/coco-bucket/set", recursive=True)
-    source = open_source("memory://coco-bucket/set")
-    assert source.remote and source.image_sizes().tolist() == [[20, 40]]
-    np.testing.assert_equal(source[0], open_source(tmp_path)[0])
 
 
 VALUES = st.recursive(

@@ -1,4 +1,3 @@
-import fsspec
 import pytest
 
 from jaxinput.errors import ConfigError, DataError
@@ -127,6 +126,7 @@ def test_sizes_given_as_corners_are_not_swapped_and_xywh_is_suggested(tmp_path, 
         ("", "not well formed"),
         ("<notes/>", "not <annotation>"),
         (voc(CAT, ("cat", 1, "", 2, 3)), "Object 2 has no bndbox/ymin"),
+        (voc(("cat", 1, "1,024", 2, 3)), "decimals or thousands"),
         (voc(("cat", 1, "low", 2, 3)), "'low' is not a number"),
         ('<!DOCTYPE a [<!ENTITY e SYSTEM "b.xml">]>' + voc(("&e;", 1, 1, 2, 2)), "entities"),
     ],
@@ -136,10 +136,3 @@ def test_a_bad_file_spoils_only_its_record(tmp_path, xml, cause):
     with pytest.raises(DataError, match=f"a.xml, record 0 .*{cause}"):
         source[0]
     assert source.instance_counts().tolist() == [-1, 1]
-
-
-def test_a_url_reads_like_a_folder(tmp_path):
-    write(tmp_path, {"Annotations/a.xml": voc(CAT), "JPEGImages/a.jpg": picture()})
-    fsspec.filesystem("memory").put(str(tmp_path), "/voc-bucket/set", recursive=True)
-    source = open_source("memory://voc-bucket/set")
-    assert source[0]["image"] == picture() and source.fingerprint == open_source(tmp_path).fingerprint

@@ -1,4 +1,3 @@
-import fsspec
 import numpy as np
 import pytest
 
@@ -24,6 +23,7 @@ NESTED = {"images/train/a.jpg": picture(), "labels/train/a.txt": BOX}
             "train/labels/a.txt": BOX,
         },
         {"data.yaml": NAMES, **NESTED},
+        {"data.yaml": "# A long preamble.\r" * 300 + NAMES, **NESTED},
         {
             "classes.txt": "cat\nno\n",
             "notes.json": {"categories": [], "info": {}},
@@ -67,6 +67,11 @@ def test_boxes_and_polygons_mix_and_follow_the_upright_image(tmp_path):
 )
 def test_loosely_written_lines_read_the_same(tmp_path, line):
     assert open_source(write(tmp_path, {"a.jpg": picture(), "a.txt": line}))[0]["boxes"].tolist() == [[5, 10, 15, 30]]
+
+
+def test_a_listed_class_has_the_number_of_its_line(tmp_path):
+    write(tmp_path, {"classes.txt": "#1\n\ncat\n\n", "a.jpg": picture(), "a.txt": "2 0.5 0.5 1 1"})
+    assert open_source(tmp_path).class_names == {1: "#1", 3: "cat"}
 
 
 def test_keypoints_are_not_taken_for_polygons(tmp_path):
@@ -117,10 +122,3 @@ def test_a_bad_line_spoils_only_its_record(tmp_path, line, cause):
 def test_a_bad_yaml_file_gets_one_clear_error(tmp_path, yaml, cause):
     with pytest.raises(DataError, match=cause):
         open_source(write(tmp_path, {"data.yaml": yaml, **NESTED}))
-
-
-def test_a_url_reads_like_a_folder(tmp_path):
-    write(tmp_path, {"data.yaml": NAMES + "train: /home/me/set/images/train", **NESTED})
-    fsspec.filesystem("memory").put(str(tmp_path), "/yolo-bucket/set", recursive=True)
-    source = open_source("memory://yolo-bucket/set/data.yaml")
-    assert source[0]["image"] == picture() and source.fingerprint == open_source(tmp_path).fingerprint

@@ -60,7 +60,7 @@ def parse(chunks: Iterable[bytes], box_format: str) -> tuple[dict[str, np.ndarra
         "annotations": parser.add_annotations,
         "categories": parser.categories.extend,
     }
-    keys = {}
+    keys: dict[str, None] = {}
     for key, piece in json_stream.members(text.as_utf8(iter(chunks))):
         keys[key] = None
         if key in adders:

@@ -48,7 +48,7 @@ def choose(parts: Mapping[str, T], split: str | None, where: str) -> T:
     if split is not None and not isinstance(split, str):
         raise ConfigError(f"split must be a name, such as 'train', not {split!r}.")
     names = list(parts)
-    if split in parts:
+    if split is not None and split in parts:
         names = [split]
     elif split is not None:
         names = [name for name in names if means(split, name)]

@@ -15,9 +15,8 @@ def encoding_of(head: bytes) -> str:
         return "utf-32"
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
-    zeros = tuple(byte == 0 for byte in head[:4])
-    unmarked = {(False, True, False, True): "utf-16-le", (True, False, True, False): "utf-16-be"}
-    return unmarked.get(zeros, "utf-8-sig")
+    filled = "".join("x" if byte else "0" for byte in head[:4])
+    return {"x0x0": "utf-16-le", "0x0x": "utf-16-be"}.get(filled, "utf-8-sig")
 
 
 def decode(data: bytes) -> str:

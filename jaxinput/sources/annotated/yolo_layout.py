@@ -15,7 +15,7 @@ from jaxinput.sources.storage import Entry
 from jaxinput.sources.target import PathLike, Target
 
 _LABEL_LINE = re.compile(r"^[ \t]*\d++(\.0*)?([ \t,;]++[-+]?[\d.]++(,\d++(?![.\d]))?([eE][-+]?\d++)?){4}", re.MULTILINE)
-_NAMES_KEY = re.compile(r"""(^|[{,])\s*["']?(names|nc)["']?\s*:""", re.MULTILINE)
+_NAMES_KEY = re.compile(r"""(^|[{,\r])[ \t]*["']?(names|nc)["']?\s*:""", re.MULTILINE)
 _CLASS_LISTS = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
 
 
@@ -68,7 +68,10 @@ def find(target: Target, split: str | None, images: PathLike | None) -> Layout:
 
 def _descriptions(target: Target, entries: list[Entry]) -> list[Entry]:
     found = [entry for entry in entries if not entry.is_dir and suffix(entry.path) in (".yaml", ".yml")]
-    return [entry for entry in found[:16] if _NAMES_KEY.search(text.decode(target.head(entry)))]
+    starts = {
+        entry: target.storage.read_range(entry.path, 0, min(entry.size, MAX_CONFIG_BYTES)) for entry in found[:16]
+    }
+    return [entry for entry, start in starts.items() if _NAMES_KEY.search(text.decode(start))]
 
 
 def _label_folders(target: Target, root: str | None = None) -> list[str]:
@@ -106,7 +109,9 @@ def _listed_names(target: Target, root: str, labels: str) -> dict[CategoryId, st
     for folder in (root, labels, paths.parent(labels)):
         for entry in target.listdir(folder):
             if entry.name in _CLASS_LISTS:
-                return dict(enumerate(text.read_lines(target.storage, entry.path)))
+                # A class's number is that of its line, so blank lines count and there are no comments.
+                lines = text.decode(target.storage.read(entry.path, limit=text.MAX_TEXT_BYTES)).splitlines()
+                return {number: name for number, line in enumerate(lines) if (name := line.strip())}
     return {}
 
 
