@@ -8,11 +8,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from jaxinput.errors import DataError
-from jaxinput.ops import codecs
-from jaxinput.ops.deferred import Expander
+from jaxinput.ops import codecs, colour_jitter
+from jaxinput.ops.deferred import Deferred, Expander
 from jaxinput.ops.picture import Picture
 from jaxinput.ops.render import render
 from jaxinput.ops.sampling import Axis
+from jaxinput.ops.scratch import scratch
 
 _UINT8, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
 #: A tone is float32 [3, 3]: per channel a scale and a bias for the pixels, and the value of padding.
@@ -80,9 +81,7 @@ class DeferredImage(Picture):
 
     def draw(self, out: np.ndarray, top: int, left: int) -> None:
         """Writes the canvas into a larger one."""
-        pixels, reduction = self._stored()
-        rows, columns = self.rows.taps(reduction), self.columns.taps(reduction)
-        render(pixels, rows, columns, self.tone, out, (top, left, *self.size))
+        self._render(*self._stored(), out, top, left)
 
     def compact(self, key: str, capacity: int) -> dict[str, Any] | None:
         if not isinstance(self.pixels, Encoded) and self.pixels.dtype != _UINT8:
@@ -95,8 +94,12 @@ class DeferredImage(Picture):
     def expander(self, key: str) -> Expander:
         return ExpandImage(key, self.tone, self.dtype)
 
-    def _flattened(self) -> Self:
-        return type(self)(np.asarray(self if self.dtype == _UINT8 else self.astype(_FLOAT32)))
+    def _flattened(self) -> Any:
+        return DeferredImage(np.asarray(self if self.dtype == _UINT8 else self.astype(_FLOAT32)))
+
+    def _render(self, pixels: np.ndarray, reduction: int, out: np.ndarray, top: int, left: int) -> None:
+        rows, columns = self.rows.taps(reduction), self.columns.taps(reduction)
+        render(pixels, rows, columns, self.tone, out, (top, left, *self.size))
 
     def _stored(self) -> tuple[np.ndarray, int]:
         """The pixels, and how many times smaller than full size they were decoded."""
@@ -113,9 +116,59 @@ class DeferredImage(Picture):
         raise DataError(f"The image's header says {self.stored_size}, but it decodes to {pixels.shape[:2]}.")
 
 
+class JitteredImage(DeferredImage):
+    """An image whose stored pixels are another image with its colours jittered. Further edits come after that."""
+
+    pixels: Any
+
+    def __init__(self, image: DeferredImage, amounts: np.ndarray) -> None:
+        """`amounts` is as in `colour_jitter`, and `image` is not normalised."""
+        super().__init__(_Jitter(image, amounts))  # type: ignore[arg-type]
+
+    def draw(self, out: np.ndarray, top: int, left: int) -> None:
+        whole = out.shape[:2] == self.size == self.stored_size and (top, left) == (0, 0)
+        if whole and out.dtype == _FLOAT32 and self._unmoved():
+            return self.pixels.write(out, self.tone)
+        with scratch(self.pixels.shape) as pixels:
+            self.pixels.write(pixels)
+            self._render(pixels, 1, out, top, left)
+
+    def compact(self, key: str, capacity: int) -> dict[str, Any] | None:
+        """The image before its jitter, and the amounts. Of later edits, only flips and padding can go before it."""
+        image = self.pixels.image
+        if not self._unmoved():
+            if not self._changed(columns=self.columns.sliced(slice(None, None, -1)))._unmoved():
+                return None
+            image = image.flipped()
+        if isinstance(image, JitteredImage) or image.compact(key, capacity) is None:
+            return None
+        return {
+            key: image.padded(*self.size).astype(_UINT8),
+            f"{key}_regions": np.array([(0, 0, *self.extent)], np.int32),
+            f"{key}_jitter": self.pixels.amounts,
+        }
+
+    def _unmoved(self) -> bool:
+        height, width = self.stored_size
+        return self.rows == Axis.of(range(height)) and self.columns == Axis.of(range(width))
+
+
+class _Jitter(Deferred):
+    def __init__(self, image: DeferredImage, amounts: np.ndarray) -> None:
+        self.image, self.amounts, self.shape, self.dtype = image, amounts, image.shape, _FLOAT32
+
+    def write(self, out: np.ndarray, tone: np.ndarray = PLAIN) -> None:
+        with scratch(self.shape) as pixels:  # Contrast needs the mean of the whole image first.
+            self.image.write(pixels)
+            colour_jitter.jitter(pixels, self.amounts, tone, out)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class ExpandImage:
-    """Normalises uint8 images, and pads outside their regions: [B, R, 4] boxes of whole pixels."""
+    """Jitters uint8 images if they come with amounts, normalises them, and pads outside their regions.
+
+    The regions are [B, R, 4] boxes of whole pixels.
+    """
 
     key: str
     tone: np.ndarray
@@ -127,5 +180,8 @@ class ExpandImage:
         top, left, bottom, right = (parts[f"{self.key}_regions"][:, :, c, None, None] for c in range(4))
         y, x = xp.arange(pixels.shape[1])[:, None], xp.arange(pixels.shape[2])
         inside = ((top <= y) & (y < bottom) & (left <= x) & (x < right)).any(axis=1)
+        if f"{self.key}_jitter" in parts:
+            areas = ((bottom - top) * (right - left)).sum(axis=(1, 2, 3))
+            pixels = colour_jitter.jitter_batch(pixels, parts[f"{self.key}_jitter"], areas)
         scale, bias, fill = self.tone
         return xp.where(inside[..., None], pixels.astype(_FLOAT32) * scale + bias, fill).astype(self.dtype)
