@@ -1,3 +1,5 @@
+from . import checkpoints as checkpoints
+from . import evaluation as evaluation
 from . import normalizers as normalizers
 from . import recipes as recipes
 from . import transforms as transforms
@@ -7,5 +9,7 @@ from .errors import DataError as DataError
 from .errors import StorageError as StorageError
 from .loading.loader import Loader as Loader
 from .source import Source as Source
+from .sources.mixture import mix as mix
 from .sources.opening import open_source as open_source
 from .sources.shapes import write_shapes as write_shapes
+from .viewing.show import show as show

@@ -47,3 +47,11 @@ def coco(shared):
     import jaxinput
 
     return jaxinput.open_source(shared / "data/coco/instances.json")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def few_cores():
+    """On a large machine, every loader would start worker processes. Tests that want them ask for them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "sched_getaffinity", lambda pid: {0, 1}, raising=False)
+        yield

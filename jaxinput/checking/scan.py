@@ -13,7 +13,7 @@ from jaxinput.checking.report import ClassCount, Finding, Report, Spread
 from jaxinput.checking.trial import Trial
 from jaxinput.errors import ConfigError, DataError, StorageError
 from jaxinput.example import Example
-from jaxinput.loading.ledger import _SHARE as MOST_SKIPPED
+from jaxinput.loading.ledger import MOST_SKIPPED_SHARE as MOST_SKIPPED
 from jaxinput.loading.schema import ShapeError
 from jaxinput.ops.mask_codecs import decode_mask
 from jaxinput.recipes.base import Mode, Recipe, as_recipe

@@ -11,6 +11,7 @@ from jaxinput.config_files import parse_yaml
 
 if TYPE_CHECKING:
     from jaxinput.config import Config
+    from jaxinput.loading.loader import Loader
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +30,20 @@ class ConfigChoice:
             return config
         paths = data.paths[0] if len(data.paths) == 1 else data.paths
         return config._replace(data=paths, source_options={**config.source_options, **data.options})
+
+    def loader(self, data: Data | None, batch_size: int | None) -> "Loader":
+        """Without a batch size here or in the config, the least from 16 up that the devices divide."""
+        import jax
+
+        from jaxinput.loading.loader import Loader
+
+        config = self.resolve(data)
+        options = {"global_batch_size": 16 + -16 % jax.device_count(), **config.loader_options}
+        options |= {"global_batch_size": batch_size} if batch_size else {}
+        return Loader(config.open_source(), config.recipe, **options)
+
+
+batch_size_option = click.option("--batch-size", type=click.IntRange(1), help="The global batch size; 16 by default.")
 
 
 def config_options(*, default: str | None = None, required: bool = False) -> Any:

@@ -7,7 +7,8 @@ from jaxinput.errors import DataError
 from jaxinput.loading.batcher import Outcome
 
 _MOST_LOGGED = 100
-_GRACE, _SHARE = 32, 0.25
+#: Skipping stops once more records have failed than this many plus this share of the rows.
+_GRACE, MOST_SKIPPED_SHARE = 32, 0.25
 
 
 class Ledger:
@@ -37,7 +38,7 @@ class Ledger:
             if message not in self._logged and len(self._logged) < _MOST_LOGGED:
                 self._logged.add(message)
                 counters.logger.warning("Skipped %s", message)
-        if self.counts["records_skipped"] > _GRACE + _SHARE * self._rows:
+        if self.counts["records_skipped"] > _GRACE + MOST_SKIPPED_SHARE * self._rows:
             raise DataError(
                 f"{self.counts['records_skipped']} records were unreadable in {self._rows} rows, which is too many to "
                 f"skip. `jaxinput check` lists them all. The last: {outcome.skipped[-1]}"

@@ -61,6 +61,7 @@ class Schema:
                 present = ", ".join(name for name in example if not name.startswith("_"))
                 raise ConfigError(f"keep= names {key!r}, but after the transforms the example has only: {present}.")
         wanted = {*matching(outputs, tuple(names.values())), *kept, "valid", "index"}
+        self._outputs, self._seen = outputs, frozenset(example)
         for key, name in names.items():
             if name in wanted or key in wanted:
                 paddings = (step.padding(name) for step in reversed(transforms))
@@ -108,6 +109,9 @@ class Schema:
         return views
 
     def _values(self, example: Example) -> list[tuple[str, Any]]:
+        if not self._seen.issuperset(example):
+            for key in matching(self._outputs, tuple(sorted(example.keys() - self._seen))):
+                raise ShapeError(f"The field {key!r} is here, but not in the example that set the batch's fields.")
         try:
             values = [(name, example[key]) for key, name in self._plain]
             compacted = [(name, example[key]) for key, name in self._compacted]

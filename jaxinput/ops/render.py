@@ -13,6 +13,7 @@ from jaxinput.ops.jit import kernel
 Taps = tuple[np.ndarray, np.ndarray]
 
 _FLOAT32, _BFLOAT16, _FLOAT16, _UINT8 = range(4)
+_SPARE = 4
 _KINDS = {
     np.dtype(np.float32): _FLOAT32,
     np.dtype(ml_dtypes.bfloat16): _BFLOAT16,
@@ -69,15 +70,12 @@ def _render(
     if row_index.max() >= pixels.shape[0] or last > pixels.shape[1]:
         raise ValueError("The sampling reaches outside the stored picture.")
 
-    # Pixels are moved four floats at a time, so both buffers have a spare float at the end.
-    blended = np.zeros(last - first + 1, np.float32)
-    line = np.empty(3 * width + 1, np.float32)
+    # Pixels are moved four floats and two pixels at a time, so both buffers have spare floats at the end.
+    blended = np.zeros(last - first + _SPARE, np.float32)
+    line = np.empty(3 * width + _SPARE, np.float32)
     narrow = np.empty(3 * width * itemsize, np.uint8)
     finished = line.view(np.uint8) if kind == _FLOAT32 else narrow
-    offsets = np.empty(column_index.shape, np.uint32)
-    for x in range(offsets.shape[0]):
-        for k in range(offsets.shape[1]):
-            offsets[x, k] = 3 * column_index[x, k] - first
+    offsets, weights = _column_tables(column_index, column_weight, first)
 
     for x in range(3 * width):
         line[x] = tone[2, x % 3]
@@ -88,8 +86,9 @@ def _render(
     drawn = 3 * len(column_index)
     for y in range(len(row_index)):
         _blend_rows(pixels, row_index[y], row_weight[y], first, blended[: last - first])
-        _blend_columns(blended, offsets, column_weight, tone, line)
-        line[drawn] = tone[2, 0]
+        _blend_columns(blended, offsets, weights, column_index.shape[1], tone, line)
+        for x in range(_SPARE):
+            line[drawn + x] = tone[2, x % 3]
         _convert(line[:drawn], narrow, kind)
         _copy(finished, out[top + y, begin:end])
     simd.fence()
@@ -108,25 +107,47 @@ def _blend_rows(pixels: np.ndarray, index: np.ndarray, weight: np.ndarray, first
 
 
 @kernel
+def _column_tables(index: np.ndarray, weight: np.ndarray, first: int) -> tuple[np.ndarray, np.ndarray]:
+    """The taps as flat offsets into a blended row, and their weights.
+
+    Two taps are neighbours, and become one offset and the share of the pixel after it, for an even count of pixels.
+    """
+    count, taps = index.shape
+    if taps != 2:
+        offsets = np.empty(count * taps, np.uint32)
+        for x in range(count):
+            for k in range(taps):
+                offsets[x * taps + k] = 3 * index[x, k] - first
+        return offsets, weight.reshape(-1)
+    offsets, shares = np.zeros(count + count % 2, np.uint32), np.zeros(4 * (count + 1), np.float32)
+    for x in range(count):
+        near, far, share = index[x, 0], index[x, 1], weight[x, 1]
+        if near == far:
+            share = np.float32(0)
+        elif far < near and share != 0:
+            near, share = far, weight[x, 0]
+        offsets[x] = 3 * near - first
+        for lane in range(4):
+            shares[4 * x + lane] = share
+    return offsets, shares
+
+
+@kernel
 def _blend_columns(
-    line: np.ndarray, offsets: np.ndarray, weight: np.ndarray, tone: np.ndarray, out: np.ndarray
+    line: np.ndarray, offsets: np.ndarray, weights: np.ndarray, taps: int, tone: np.ndarray, out: np.ndarray
 ) -> None:
     scale = (tone[0, 0], tone[0, 1], tone[0, 2], tone[0, 2])
     bias = (tone[1, 0], tone[1, 1], tone[1, 2], tone[1, 2])
-    count, taps = offsets.shape
     if taps == 2:
-        for x in range(count):
-            a, b = (
-                simd.weigh(line, offsets[x, 0], weight[x, 0]),
-                simd.weigh(line, offsets[x, 1], weight[x, 1]),
-            )
-            simd.store(out, 3 * x, simd.add(a, b), scale, bias)
-    else:
-        for x in range(count):
-            a = simd.weigh(line, offsets[x, 0], weight[x, 0])
-            for k in range(1, taps):
-                a = simd.add(a, simd.weigh(line, offsets[x, k], weight[x, k]))
-            simd.store(out, 3 * x, a, scale, bias)
+        for pair in range(len(offsets) // 2):
+            simd.interpolate_two(line, offsets, weights, out, 2 * pair, scale, bias)
+        return
+    for x in range(len(offsets) // taps):
+        at = np.uint64(x * taps)
+        pixel = simd.weigh(line, offsets[at], weights[at])
+        for k in range(1, taps):
+            pixel = simd.add(pixel, simd.weigh(line, offsets[at + np.uint64(k)], weights[at + np.uint64(k)]))
+        simd.store(out, 3 * x, pixel, scale, bias)
 
 
 @kernel

@@ -23,6 +23,10 @@ def _load(builder: Any, pointer: Any) -> Any:
     return builder.load(pointer, align=1)
 
 
+def _lanes(first: int, count: int) -> Any:
+    return ir.Constant(ir.VectorType(_INT, count), list(range(first, first + count)))
+
+
 def _splat(builder: Any, value: Any) -> Any:
     vector = builder.insert_element(ir.Constant(_PIXEL, None), value, _INT(0))
     return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(_INT, 4), None))
@@ -73,6 +77,39 @@ def store(_: Any, line: Any, at: Any, pixel: Any, scale: Any, bias: Any) -> Any:
         builder.store(value, _pointer(context, builder, line, args[0], args[1], _PIXEL), align=1)
 
     return types.void(line, types.intp, _QUAD, _QUAD, _QUAD), emit
+
+
+@intrinsic
+def interpolate_two(_: Any, line: Any, at: Any, share: Any, out: Any, x: Any, scale: Any, bias: Any) -> Any:
+    """Makes the pixels x and x + 1 of `out` at once, and writes one spare float after them.
+
+    Pixel x lies between the pixel at `line[at[x]]` and the next, by `share[4 * x]`, which is given four times.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def shifted(value: Any, factor: int, shift: int) -> Any:
+            return builder.add(builder.mul(value, value.type(factor)), value.type(shift))
+
+        def joined(low: Any, high: Any) -> Any:
+            return builder.shuffle_vector(low, high, _lanes(0, 8))
+
+        index = args[4].type
+        places = (_pointer(context, builder, at, args[1], shifted(args[4], 1, n), _INT) for n in range(2))
+        starts = [builder.zext(_load(builder, place), index) for place in places]
+        a, b = (
+            joined(
+                *(_load(builder, _pointer(context, builder, line, args[0], shifted(s, 1, gap), _PIXEL)) for s in starts)
+            )
+            for gap in (0, 3)
+        )
+        t = _load(builder, _pointer(context, builder, share, args[2], shifted(args[4], 4, 0), a.type))
+        factor, offset = (joined(_pack(builder, quad), _pack(builder, quad)) for quad in args[5:])
+        value = builder.fadd(builder.fmul(builder.fadd(a, builder.fmul(builder.fsub(b, a), t)), factor), offset)
+        for n in range(2):
+            target = _pointer(context, builder, out, args[3], shifted(args[4], 3, 3 * n), _PIXEL)
+            builder.store(builder.shuffle_vector(value, value, _lanes(4 * n, 4)), target, align=1)
+
+    return types.void(line, at, share, out, types.intp, _QUAD, _QUAD), emit
 
 
 @intrinsic

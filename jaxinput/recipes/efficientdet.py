@@ -45,6 +45,7 @@ class EfficientDet(Pyramid, Detector):
 
     spellings: ClassVar[Mapping[str, str]] = {
         **Detector.spellings,
+        "use_augmix": 'recipe.insert(transforms.AugMix(), before="flip")',
         "heads": "include_mask=True for the segmentation head",
         "regenerate_source_id": "no setting: source_ids holds the record's index wherever the ids do not fit",
     }

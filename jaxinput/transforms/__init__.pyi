@@ -1,3 +1,5 @@
+from .audio import FitAudio as FitAudio
+from .audio import ToSpectrogram as ToSpectrogram
 from .base import Combine as Combine
 from .base import Render as Render
 from .batch_steps import GlobalMeans as GlobalMeans

@@ -1,0 +1,1 @@
+"""How fast a loader is, and what holds it back."""

@@ -1,0 +1,99 @@
+"""Where an example's time goes, and which setting would shorten it."""
+
+import collections
+import dataclasses
+import itertools
+import math
+import time
+
+import jax
+
+from jaxinput import machine
+from jaxinput.loading.buffers import aligned_bytes
+from jaxinput.loading.lane import READ, WRITE, Lane
+from jaxinput.loading.loader import Loader
+from jaxinput.transforms.decode import Decode
+
+
+class _TimedLane(Lane):
+    def __init__(self) -> None:
+        super().__init__()
+        self.cpu: dict[str, float] = collections.defaultdict(float)
+        self.read_wall = 0.0
+        self.restart()
+
+    def restart(self) -> None:
+        self.stage, self._cpu, self._wall = READ, time.thread_time(), time.perf_counter()
+
+    def enter(self, stage: str) -> None:
+        self.cpu[self.stage] += time.thread_time() - self._cpu
+        if self.stage == READ:
+            self.read_wall += time.perf_counter() - self._wall
+        self.restart()
+        self.stage = stage
+
+
+@dataclasses.dataclass(frozen=True)
+class Profile:
+    """Seconds per example, measured in one thread."""
+
+    cpu: dict[str, float]  # By stage, in order.
+    storage_wait: float
+    transfer: float  # Placing and finishing, which one thread does for the whole host.
+    bottleneck: str
+    advice: str
+
+    def cores_for(self, rate: float) -> int:
+        """The cores that `rate` examples per second need, if the work scales linearly."""
+        return math.ceil(rate * sum(self.cpu.values()))
+
+
+def profile(loader: Loader, seconds: float) -> Profile:
+    """Builds whole steps in this thread for about `seconds`, timing each stage."""
+    loader.batch_at(0)  # Compiles what needs it.
+    batcher, rows, lane = loader._batcher, loader._placement.rows, _TimedLane()
+    memory = aligned_bytes(max(schema.nbytes(len(rows)) for schema in batcher.schemas.values()))
+    memory[:] = 0
+    count, transfer, start = 0, 0.0, time.perf_counter()
+    for step in itertools.count() if loader.num_steps is None else range(loader.num_steps):
+        step = 0 if loader.recipe.use_fake_data else step
+        arrays = batcher.schemas[batcher.plan.bucket(step)].views(memory, len(rows))
+        lane.restart()
+        error = batcher.fill(step, rows, arrays, 0, lane).error
+        lane.enter(READ)
+        if error:
+            raise error
+        placing = time.perf_counter()
+        jax.block_until_ready(loader._delivered(step, loader._placement.place(arrays)))
+        count, transfer = count + len(rows), transfer + time.perf_counter() - placing
+        if time.perf_counter() - start >= seconds:
+            break
+    cpu = {stage: total / count for stage, total in lane.cpu.items()}
+    wait = max(lane.read_wall / count - cpu[READ], 0.0)
+    return Profile(cpu, wait, transfer / count, *diagnose(loader, cpu, wait, transfer / count))
+
+
+def diagnose(loader: Loader, cpu: dict[str, float], wait: float, transfer: float) -> tuple[str, str]:
+    """The bottleneck and the way out, from the time that each resource needs per example on this host."""
+    sizing, options = loader._sizing(), loader._options
+    processes, cores = max(sizing.workers, 1), machine.usable_cores()
+    lanes, threads = sizing.lanes * processes, sizing.threads * processes
+    computing = sum(cpu.values()) / min(threads, cores)
+    if wait / lanes > max(computing, transfer) or (lanes == threads and wait > max(cpu.values())):
+        reads = math.ceil(1.5 * wait / computing) + 1
+        return "storage", f'Set reads_in_flight={reads}, or cache="encoded" with locality.'
+    if transfer > computing:
+        return "transfer", "Use a larger batch." if options.compact else 'Set compact=True, or dtype="bfloat16".'
+    spare = f" Only {threads} of {cores} cores are used: leave num_workers and num_threads unset." * (threads < cores)
+    stage = max(cpu, key=cpu.__getitem__)
+    if stage == READ:
+        filling = "The cache is still filling, or too small: see cache_bytes."
+        return "storage", (filling if options.cache else 'Set cache="encoded", or run `jaxinput convert`.') + spare
+    if stage == WRITE:
+        advice = "It is at its least; add cores." if options.compact else "Set compact=True to write fewer bytes."
+        return "rendering into the batch", advice + spare
+    if any(isinstance(step, Decode) and step.name == stage for step in loader._transforms):
+        advice = 'Set cache="decoded", or scaled_decoding=True if the photographs are far larger than the output.'
+        return "decoding", advice + spare
+    advice = f"Make it cheaper, or drop it with recipe.remove({stage!r}). If it is plain Python, raise num_workers."
+    return f"the transform {stage!r}", advice + spare

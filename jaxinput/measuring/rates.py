@@ -1,0 +1,66 @@
+"""Examples per second: of a loader, and of decoding alone."""
+
+import itertools
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+
+from jaxinput import machine
+from jaxinput.errors import ConfigError, DataError
+from jaxinput.loading.loader import Loader
+from jaxinput.ops import codecs
+from jaxinput.source import Source
+
+#: Beyond this, one process's threads would measure its GIL.
+MOST_FLOOR_THREADS = 16
+
+
+def loader_rate(loader: Loader, seconds: float) -> float:
+    """Examples per second through to ready `jax.Array`s, in the steady state.
+
+    Timing starts only after every buffer has been filled and drained once, so nothing built earlier counts.
+    """
+    with iter(loader) as batches:
+        jax.block_until_ready(next(batches))
+        sizing = loader._sizing()
+        warm_up = 2 * (sizing.filling + sizing.lendable)
+        if loader.num_steps is not None:
+            warm_up = min(warm_up, loader.num_steps // 4)
+        for batch in itertools.islice(batches, warm_up):
+            jax.block_until_ready(batch)
+        first, start = batches.step, time.perf_counter()
+        for batch in batches:
+            jax.block_until_ready(batch)
+            if time.perf_counter() - start >= seconds:
+                break
+        if batches.step == first:
+            raise ConfigError("The stream ends too soon to be timed. Use a smaller batch size, or training mode.")
+        return (batches.step - first) * loader.global_batch_size / (time.perf_counter() - start)
+
+
+def floor_rate(source: Source, seconds: float) -> float:
+    """Records per second when each is read, checked and parsed, its image is fully decoded, and nothing else.
+
+    It uses every core. With more than `MOST_FLOOR_THREADS`, the rate on that many is scaled up.
+    """
+    cores = machine.usable_cores()
+    threads = min(cores, MOST_FLOOR_THREADS)
+    turns, start = itertools.count(), time.perf_counter()
+
+    def work(_: int) -> int:
+        count = 0
+        while not count or time.perf_counter() - start < seconds:
+            count += 1
+            try:
+                image = source[next(turns) % len(source)].get("image")
+                if isinstance(image, bytes):
+                    codecs.decode(image)
+            except DataError:
+                continue  # The loader reports it.
+        return count
+
+    readers = max(threads, 64) if source.remote else threads
+    with ThreadPoolExecutor(readers) as pool:
+        total = sum(pool.map(work, range(readers)))
+    return total / (time.perf_counter() - start) * (1 if source.remote else cores / threads)

@@ -1,0 +1,265 @@
+"""Buffers, worker processes and the cache: nothing is overwritten, lost or left behind."""
+
+import gc
+import itertools
+import os
+import random
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+from pathlib import Path
+
+import jax
+import numpy as np
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxinput
+from jaxinput import ConfigError, DataError, machine, recipes
+from jaxinput.loading import memory
+from jaxinput.loading.sizing import Sizing
+from tests.loading.numbered import Numbers, column, numbers, widen
+from tests.promises import assert_same
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def holdings():
+    for _ in range(2):  # JAX lets go of host buffers during one collection, and they die in the next.
+        gc.collect()
+    process = psutil.Process()
+    maps = Path("/proc/self/maps").read_text().count("/dev/shm/")
+    return threading.active_count(), len(process.children()), process.num_fds(), maps
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_kept_batches_are_never_overwritten(num_workers):
+    loader = numbers(steps=[widen], num_workers=num_workers)
+    with iter(loader) as iterator:
+        kept = {step: batch for step, batch in zip(range(90), iterator, strict=False) if step < 20 or step % 7 == 0}
+        shards = [np.asarray(next(iterator)["wide"].addressable_data(0)) for _ in range(20)]
+    for step, batch in kept.items():
+        assert_same(batch, loader.batch_at(step, local=True))
+    for step, shard in enumerate(shards, 90):
+        assert (shard == loader.batch_at(step, local=True)["wide"][:1]).all()
+
+
+def test_dropped_batches_reach_the_cpu_devices_without_a_copy():
+    with iter(numbers(steps=[widen])) as iterator:
+        next(iterator)
+        slots = np.frombuffer(iterator._running[0]._buffers.memory, np.uint8)
+        for batch in itertools.islice(iterator, 50):
+            assert 0 <= batch["wide"].addressable_data(0).unsafe_buffer_pointer() - slots.ctypes.data < len(slots)
+
+
+@linux
+def test_a_hundred_iterators_leak_nothing():
+    threads, workers = numbers(steps=[widen]), numbers(steps=[widen], num_workers=2)
+    jax.block_until_ready(threads.batch_at(0))
+    before = holdings()
+    for turn in range(100):
+        if turn % 50 == 0:
+            with iter(workers) as iterator:
+                next(iterator)
+        elif turn % 5 == 0:
+            workers._open_stream(0).close()  # Closed before its workers have started.
+        elif turn % 2:
+            with iter(threads) as iterator:
+                next(iterator)
+        else:
+            next(iter(threads))  # Dropped without being closed.
+    assert all(now <= then for now, then in zip(holdings(), before, strict=True))
+    with pytest.raises(ValueError, match="closed"):
+        next(iterator)
+
+
+def test_killing_workers_twenty_times_changes_no_batch(caplog):
+    rng, others = random.Random(0), set(psutil.Process().children())
+    reference = numbers(steps=[widen])
+    with iter(numbers(steps=[widen], num_workers=2)) as iterator:
+        for _ in range(20):
+            for _ in range(rng.randint(8, 12)):  # More than are built ahead, so the last victim has been replaced.
+                assert_same(next(iterator), reference.batch_at(iterator.step - 1, local=True))
+            rng.choice(sorted(set(psutil.Process().children()) - others, key=lambda child: child.pid)).kill()
+        assert_same(next(iterator), reference.batch_at(iterator.step - 1, local=True))
+    assert sum("exit code -9" in message for message in caplog.messages) >= 18
+
+
+def test_a_step_that_always_kills_its_worker_is_an_error(monkeypatch):
+    monkeypatch.setattr("jaxinput.loading.workers._MOST_TRIES", 2)
+
+    def crash(example):
+        return os._exit(7) if example["x"] == 3 else example
+
+    with pytest.raises(RuntimeError, match=r"died 2 times in a row on step 0, last with exit code 7"):
+        list(numbers(8, [crash], mode="eval", num_workers=1))
+
+
+def test_a_workers_error_arrives_with_its_record():
+    with pytest.raises(DataError, match="record 20: It is junk"):
+        list(numbers(Numbers(37, bad=[20]), mode="eval", num_workers=1))
+
+
+def test_an_unpicklable_source_is_refused_for_workers_or_left_to_threads(monkeypatch, caplog):
+    source = Numbers(8)
+    source.lock = threading.Lock()
+    with pytest.raises(ConfigError, match="num_workers=0"):
+        list(numbers(source, mode="eval", num_workers=1))
+    monkeypatch.setattr(machine, "usable_cores", lambda: 8)
+    assert column(numbers(source, mode="eval", num_workers=None)) == list(range(8))
+    assert "threads only" in caplog.text
+
+
+def test_too_little_shared_memory_is_found_at_the_start(monkeypatch):
+    monkeypatch.setattr(memory, "shared_space", lambda: 1 << 20)
+    with pytest.raises(ConfigError, match=r"has 1 MiB free, but the workers' batch buffers need \d+ MiB"):
+        next(iter(numbers(steps=[widen], num_workers=1)))
+
+
+SCRIPT = """
+    import sys
+    import numpy as np
+    import jaxinput
+
+    print("top level", flush=True)
+    OFFSET = 100
+    source = [{"x": np.full(1 << 15, i, np.float32)} for i in range(16)]
+    loader = jaxinput.Loader(source, [lambda e: {"x": e["x"] + OFFSET}], global_batch_size=8, num_workers=2)
+    batches = iter(loader)
+    batch = next(batches)
+    print(np.asarray(batch["x"] - batch["index"][:, None]).mean(), flush=True)
+    sys.stdin.read()
+"""
+
+
+def start_script(tmp_path):
+    (tmp_path / "script.py").write_text(textwrap.dedent(SCRIPT))
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    return subprocess.Popen([sys.executable, tmp_path / "script.py"], text=True, **pipes)
+
+
+def test_a_script_needs_no_main_guard_and_exits_silently_with_an_open_iterator(tmp_path):
+    process = start_script(tmp_path)
+    assert process.communicate(timeout=120) == ("top level\n100.0\n", "")
+    assert process.returncode == 0
+
+
+@linux
+def test_killing_the_parent_leaves_no_worker_and_no_shared_memory(tmp_path):
+    with start_script(tmp_path) as process:
+        assert [process.stdout.readline(), process.stdout.readline()] == ["top level\n", "100.0\n"]
+        workers = psutil.Process(process.pid).children()
+        shared = [line for line in Path(f"/proc/{process.pid}/maps").read_text().splitlines() if "/dev/shm/" in line]
+        process.send_signal(signal.SIGKILL)
+        assert process.communicate(timeout=60) == ("", "")  # The pipes end when the last worker has.
+    assert len(workers) == 2
+    assert shared and all(line.endswith("(deleted)") for line in shared)
+
+
+class Counted:
+    """Notes every read in a file, whichever process makes it."""
+
+    def __init__(self, source, log):
+        self.source, self.log = source, log
+
+    def __len__(self):
+        return len(self.source)
+
+    def __getitem__(self, index):
+        with self.log.open("a") as file:
+            file.write(f"{index}\n")
+        return self.source[index]
+
+
+def darken_in_place(example):
+    example["image"] //= 2
+    return example
+
+
+@pytest.mark.parametrize(
+    ("options", "fits"),
+    [
+        ({"cache": "decoded", "num_workers": 2}, True),
+        ({"cache": "encoded"}, True),
+        ({"cache": "decoded", "cache_bytes": 500_000}, False),
+    ],
+)
+def test_the_cache_changes_no_batch_and_spares_reads(shapes, tmp_path, options, fits):
+    recipe = recipes.EfficientDet(image_size=64).insert(darken_in_place, after="decode")
+    common = {"global_batch_size": 8, "num_epochs": 3}
+    loader = jaxinput.Loader(Counted(shapes, tmp_path / "reads"), recipe, **common, **options)
+    batches = list(loader)
+    for actual, expected in zip(batches, jaxinput.Loader(shapes, recipe, **common), strict=True):
+        assert_same(actual, expected)
+    (tmp_path / "reads").write_text("")
+    assert_same(loader.batch_at(1), batches[1])
+    assert ((tmp_path / "reads").read_text() == "") == fits
+    assert os.fstat(loader._cache.file.descriptor).st_blocks * 512 < options.get("cache_bytes", 10**7) + 4096
+
+
+def test_a_decoded_cache_that_would_change_pixels_is_refused(shapes):
+    with pytest.raises(ConfigError, match='cache="encoded"'):
+        jaxinput.Loader(shapes, recipes.EfficientDet(scaled_decoding=True), global_batch_size=8, cache="decoded")
+
+
+def sizing(cores, memory, **settings):
+    defaults = dict.fromkeys(("num_workers", "num_threads", "reads_in_flight", "prefetch_bytes"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(machine, "usable_cores", lambda: cores)
+        patch.setattr(machine, "available_memory", lambda: memory)
+        return Sizing.choose(**{"remote": False, **defaults, **settings})
+
+
+@pytest.mark.parametrize(("cores", "gigabytes"), [(112, 192), (180, 720), (208, 448), (240, 400)])
+@pytest.mark.parametrize("rows", [4, 64, 1024])
+def test_the_defaults_fill_a_tpu_host(cores, gigabytes, rows):
+    chosen = sizing(cores, gigabytes * 10**9, rows=rows, batch_bytes=rows * 4_100_000)
+    assert chosen.workers * chosen.threads == cores
+    assert chosen.depth >= 2 * cores
+
+
+@given(st.integers(1, 240), st.integers(0, 5000), st.integers(64, 10**9), st.integers(1, 10**11), st.booleans())
+def test_prefetching_stays_within_its_budget(cores, rows, batch_bytes, budget, remote):
+    chosen = sizing(cores, 10**11, rows=rows, batch_bytes=batch_bytes, prefetch_bytes=budget, remote=remote)
+    assert (chosen.filling + chosen.ready) * batch_bytes <= max(budget, 3 * batch_bytes)
+    assert chosen.unit_rows * (chosen.units_per_step - 1) < max(rows, 1) <= chosen.unit_rows * chosen.units_per_step
+
+
+@pytest.mark.parametrize(
+    ("cgroups", "files"),
+    [
+        (
+            "0::/pod/app",
+            {
+                "pod/cpu.max": "150000 100000",
+                "pod/app/cpu.max": "max 100000",
+                "pod/app/memory.max": "1000",
+                "pod/app/memory.current": "700",
+                "pod/app/memory.stat": "anon 600\ninactive_file 100",
+            },
+        ),
+        (
+            "2:cpu,cpuacct:/app\n1:memory:/app",
+            {
+                "cpu,cpuacct/cpu.cfs_quota_us": "-1",
+                "cpu,cpuacct/cpu.cfs_period_us": "100000",
+                "cpu,cpuacct/app/cpu.cfs_quota_us": "200000",
+                "cpu,cpuacct/app/cpu.cfs_period_us": "100000",
+                "memory/memory.limit_in_bytes": "1000",
+                "memory/memory.usage_in_bytes": "600",
+            },
+        ),
+    ],
+)
+def test_container_limits_are_respected(tmp_path, monkeypatch, cgroups, files):
+    for name, text in {**files, "own": cgroups}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(machine, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64), raising=False)
+    assert (machine.usable_cores(), machine.available_memory()) == (2, 400)
