@@ -38,7 +38,7 @@ class MaskCrops(Deferred):
                 _trace(*rows, stored_rows),
                 _trace(*columns, stored_columns),
             )
-            window = masks.stored_window(n, (first_row, first_column, last_row + 1, last_column + 1))
+            window = masks.stored(n, (first_row, first_column, last_row + 1, last_column + 1))
             _sample(window, *rows, *columns, out[n] if scratch is None else scratch)
             if scratch is not None:
                 _quantize(scratch.reshape(-1), out[n].reshape(-1))

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from jaxinput.errors import DataError
-from jaxinput.ops import mask_codecs
+from jaxinput.ops.mask_windows import Window, decode_window
 from jaxinput.ops.picture import Picture
 from jaxinput.ops.sampling import Axis
 
@@ -30,19 +30,14 @@ class DeferredMasks(Picture):
     def __getitem__(self, rows: np.ndarray) -> Self:
         return self._changed(masks=[self.masks[row] for row in rows.tolist()])
 
-    def stored(self, row: int) -> np.ndarray:
-        """One instance's mask before any edit, as uint8 [h, w]."""
-        mask = self.masks[row]
+    def stored(self, row: int, window: Window | None = None) -> np.ndarray:
+        """One instance's mask before any edit, or a window of it, as C-contiguous uint8 [h, w]."""
+        mask, (top, left, bottom, right) = self.masks[row], window or (0, 0, *self.stored_size)
         if not isinstance(mask, np.ndarray):
-            return mask_codecs.decode_mask(mask, *self.stored_size)
+            return decode_window(mask, *self.stored_size, (top, left, bottom, right))
         if mask.shape != self.stored_size:
             raise DataError(f"Mask {row} is {list(mask.shape)}, but its image is {list(self.stored_size)}.")
-        return (mask != 0).view(np.uint8)
-
-    def stored_window(self, row: int, window: tuple[int, int, int, int]) -> np.ndarray:
-        """The part (top, left, bottom, right) of `stored(row)`, C-contiguous."""
-        top, left, bottom, right = window
-        return np.array(self.stored(row)[top:bottom, left:right], order="C")
+        return np.not_equal(mask[top:bottom, left:right], 0, order="C").view(np.uint8)
 
     def write(self, out: np.ndarray) -> None:
         rows, columns = self.rows.nearest(), self.columns.nearest()

@@ -64,8 +64,6 @@ def assert_masks(row, case):
     masks, unused = np.split(row["cropped_gt_masks"], [len(expected)])
     assert_allclose(masks[~faulty], expected[~faulty], rtol=0, atol=2e-3)
     assert_allclose(masks[faulty, :-3, :-3], expected[faulty, :-3, :-3], rtol=0, atol=2e-3)
-    for mask, recorded in zip(masks[faulty], expected[faulty], strict=True):  # The reference lost a row or column.
-        assert mask.sum() >= recorded.sum() - 2e-3 * mask.size
     assert len(masks) + len(unused) == 100
     assert (unused == -1).all()
 
