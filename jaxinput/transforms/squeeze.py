@@ -64,18 +64,16 @@ class RandomIoUCrop(RandomMap):
         size = height_width(self.image_size)
         boxes = box_ops.to_fractions(boxes_of(example), *image_of(example).size)
         window = self._window(boxes, rng)
-        corners = (0.0, 0.0, 1.0, 1.0) if window is None else window.tolist()
-        example = edited(example, lambda picture: picture.resized(*size, "corners", corners))
+        example = edited(example, lambda picture: picture.resized(*size, "corners", window or (0, 0, 1, 1)))
         kept = None
         if window is not None:
             boxes, kept = iou_crop.crop_boxes(boxes, window)
         example["boxes"] = box_ops.to_pixels(boxes, *size)
         return example if kept is None or len(kept) == len(boxes) else select_instances(example, kept)
 
-    def _window(self, boxes: np.ndarray, rng: np.random.Generator) -> np.ndarray | None:
+    def _window(self, boxes: np.ndarray, rng: np.random.Generator) -> iou_crop.Window | None:
         while (pick := int(rng.random() * (len(self.min_ious) + 1))) < len(self.min_ious):
-            windows = iou_crop.candidates(rng.random(4 * self.num_candidates), self.min_side)
-            row = iou_crop.last_passing(windows, boxes, self.min_ious[pick], self.max_aspect)
-            if row >= 0:
-                return windows[row]
+            draws = rng.random(4 * self.num_candidates)
+            if window := iou_crop.search(draws, boxes, self.min_ious[pick], self.min_side, self.max_aspect):
+                return window
         return None
