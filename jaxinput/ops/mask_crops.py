@@ -71,12 +71,12 @@ def _trace(index: np.ndarray, weight: np.ndarray, stored: np.ndarray) -> tuple[i
 
     Returns the first and the last stored sample that is needed. The taps then count from the first.
     """
-    first, last = stored[min(np.int64(index[0, 0]), len(stored) - 1)], 0
+    first, last = stored[min(int(index[0, 0]), len(stored) - 1)], 0
     for n in range(len(index)):
         for k in range(2):
             if index[n, k] >= len(stored):
                 weight[n, k] = 0
-            sample = stored[min(np.int64(index[n, k]), len(stored) - 1)]
+            sample = stored[min(int(index[n, k]), len(stored) - 1)]
             index[n, k], first, last = sample, min(first, sample), max(last, sample)
     for n in range(len(index)):
         for k in range(2):

@@ -68,7 +68,7 @@ def _png_lines(data: bytes, height: int, width: int) -> np.ndarray | None:
     size, inflater = height * (width + 1), zlib_ng.decompressobj()
     try:
         lines = inflater.decompress(b"".join(packed), size + 1)
-    except zlib_ng.error:
+    except zlib_ng.error:  # type: ignore[misc]  # Its stub declares an instance.
         return None
     return np.frombuffer(lines, np.uint8).reshape(height, -1) if len(lines) == size and inflater.eof else None
 
@@ -99,7 +99,7 @@ def _unfilter(lines: np.ndarray, top: int, left: int, out: np.ndarray) -> bool:
         else:
             before = corner = 0
             for x in range(count):
-                above = np.int64(values[x])
+                above = int(np.int64(values[x]))
                 if kind == _AVERAGE:
                     guess = (before + above) >> 1
                 else:
@@ -139,7 +139,7 @@ def _paint(string: np.ndarray, height: int, width: int, top: int, left: int, out
     """
     number = position = run = shift = last = before_last = 0
     for character in string:
-        code = np.int64(character) - 48
+        code = int(character) - 48
         if not 0 <= code < 64 or shift > 30:
             return False
         run |= (code & 31) << shift
