@@ -1,0 +1,117 @@
+"""Four images in one."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from jaxinput.errors import ConfigError
+from jaxinput.example import Example
+from jaxinput.ops import boxes as box_ops
+from jaxinput.ops.compositing import Patch, PatchedMasks, Tile, Tiles, retoned, untoned, zoomed
+from jaxinput.ops.image import DeferredImage
+from jaxinput.ops.masks import DeferredMasks
+from jaxinput.settings import Positive, Probability
+from jaxinput.transforms.base import Combine
+from jaxinput.transforms.geometry import boxes_of, image_of
+from jaxinput.transforms.joining import MIN_SIDE, Part, check_before_targets, joined
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Mosaic(Combine):
+    """Fills the four corners around a random centre with this image and three others. Put it after the resize.
+
+    The mosaic is as high and as wide as the highest and the widest of the four, so it fits the recipe's canvas.
+    Boxes, masks and the other per-instance fields follow.
+
+    Attributes:
+        probability: The share of examples that become mosaics.
+        center_range: Where the centre falls on each axis, as fractions of the mosaic.
+        scale_range: Each image is scaled by a draw from this range, or by more if it would not cover its corner.
+            A random window of it is shown.
+        min_visibility: An instance is dropped if the window shows less than this share of it.
+    """
+
+    name: str = "mosaic"
+    probability: Probability = 1.0
+    center_range: tuple[Probability, Probability] = (0.25, 0.75)
+    scale_range: tuple[Positive, Positive] = (0.5, 1.0)
+    min_visibility: Probability = 0.3
+
+    check = check_before_targets
+
+    @property
+    def num_extra(self) -> int:
+        return 3
+
+    def validate(self) -> None:
+        for name, (low, high) in (("center_range", self.center_range), ("scale_range", self.scale_range)):
+            if low > high:
+                raise ConfigError(f"Mosaic: {name}={(low, high)} runs backwards. Swap the two.")
+        if self.scale_range[1] > 100:
+            raise ConfigError(f"Mosaic: scale_range={self.scale_range} is too large: give factors, such as (0.5, 1).")
+
+    def combine(self, example: Example, rng: np.random.Generator, extra: Callable[[int], Example]) -> Example:
+        chance, down, across, turn, *draws = rng.random(16).tolist()
+        if chance >= self.probability:
+            return example
+        examples = [example, extra(0), extra(1), extra(2)]
+        originals = [image_of(each) for each in examples]
+        images, tone = untoned(originals)
+        height, width = (max(image.size[axis] for image in originals) for axis in (0, 1))
+        y, x = (round(side * _between(self.center_range, draw)) for side, draw in ((height, down), (width, across)))
+        corners = [(0, 0, y, x), (0, x, y, width - x), (y, 0, height - y, x), (y, x, height - y, width - x)]
+        tiles, parts = [], []
+        for number, (each, image) in enumerate(zip(examples, images, strict=True)):
+            corner = corners[(number + int(turn * 4)) % 4]
+            if corner[2] and corner[3]:
+                tile, part = self._tile(each, image, corner, draws[3 * number : 3 * number + 3])
+                tiles.append(tile)
+                parts.append(part)
+        result = joined(example, parts)
+        result["image"] = retoned(Tiles(tiles, (height, width)), tone, originals[0])
+        if "masks" in result:
+            result["masks"] = PatchedMasks(result["masks"], (height, width))
+        if "image_info" in result:
+            result["image_info"] = np.array([height, width, *example["image_info"][2:]], np.float32)
+        return result
+
+    def _tile(
+        self, example: Example, image: DeferredImage, corner: tuple[int, int, int, int], draws: list[float]
+    ) -> tuple[Tile, Part]:
+        (top, left, height, width), old = corner, image.size
+        scale = max(_between(self.scale_range, draws[0]), height / old[0], width / old[1])
+        new = max(math.floor(old[0] * scale), height), max(math.floor(old[1] * scale), width)
+        y, x = int(draws[1] * (new[0] - height + 1)), int(draws[2] * (new[1] - width + 1))
+
+        before = boxes_of(example)
+        boxes, _, _ = box_ops.clip(box_ops.rescale(before, old, new, (y, x)), float(height), float(width))
+        sides = boxes[:, 2:] - boxes[:, :2]
+        shown = box_ops.areas(boxes) * (old[0] * old[1] / (new[0] * new[1]))
+        visible = shown >= self.min_visibility * _whole_areas(example, before, image)
+        rows = np.flatnonzero(visible & (sides.min(axis=1) >= MIN_SIDE))
+        patches = None
+        if "masks" in example:
+            masks = zoomed(DeferredMasks.of(example["masks"], image_of(example).size), *new).cropped(
+                y, x, height, width
+            )
+            patches = [Patch(masks[row], top, left) for row in rows[:, None]]
+        tile = Tile(zoomed(image, *new).cropped(y, x, height, width), top, left)
+        return tile, Part(example, rows, boxes[rows] + (top, left, top, left), patches)
+
+
+def _whole_areas(example: Example, boxes: np.ndarray, image: DeferredImage) -> np.ndarray:
+    """The boxes' areas, or for one that the recipe's own crop may have cut, the annotated area if that is more."""
+    areas = box_ops.areas(boxes)
+    if "areas" not in example or image.rows.method is None:
+        return areas
+    zoom = math.prod(
+        axis.size / (len(axis.source) * (axis.window[1] - axis.window[0])) for axis in (image.rows, image.columns)
+    )
+    at_edge = (boxes[:, :2] <= 1).any(axis=1) | (boxes[:, 2:] + 1 >= image.size).any(axis=1)
+    return np.where(at_edge, np.fmax(areas, np.asarray(example["areas"]) * zoom), areas)
+
+
+def _between(limits: tuple[float, float], draw: float) -> float:
+    return limits[0] + draw * (limits[1] - limits[0])
