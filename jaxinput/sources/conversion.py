@@ -56,7 +56,9 @@ def convert(
         overwrite: Replaces an earlier conversion in `output`, and allows other files to be there.
         num_threads: How many shards are written at once.
     """
-    plan = _plan(source, num_shards, on_error)
+    plan = _plan(source, num_shards)
+    if on_error not in ("raise", "skip"):
+        raise ConfigError(f"on_error must be 'raise' or 'skip', not {on_error!r}.")
     if not 0 <= part[0] < part[1]:
         raise ConfigError(f"The part is {part[0]} of {part[1]}, but parts count from 0 to {part[1] - 1}.")
     if overwrite and part[1] > 1:
@@ -69,7 +71,8 @@ def convert(
     present = _names(storage, folder)
     todo = [number for number in range(part[0], plan.num_shards, part[1]) if plan.shard_name(number) not in present]
     _remove_leftovers(storage, folder, {plan.shard_name(number) for number in todo})
-    _Writer(source, storage, folder, plan).write(todo, num_threads or min(machine.usable_cores(), 16))
+    writer = _Writer(source, storage, folder, plan, skip=on_error == "skip")
+    writer.write(todo, num_threads or min(machine.usable_cores(), 16))
 
     present = _names(storage, folder)
     missing = sum(plan.shard_name(number) not in present for number in range(plan.num_shards))
@@ -81,11 +84,9 @@ def convert(
     return Conversion(num_shards=plan.num_shards, written=len(todo), missing=missing, records=records)
 
 
-def _plan(source: Source, num_shards: int | None, on_error: str) -> Plan:
+def _plan(source: Source, num_shards: int | None) -> Plan:
     if not isinstance(source, Source):
         raise ConfigError(f"convert takes a jaxinput.Source, such as open_source gives, not a {type(source).__name__}.")
-    if on_error not in ("raise", "skip"):
-        raise ConfigError(f"on_error must be 'raise' or 'skip', not {on_error!r}.")
     size = len(source)
     if num_shards is None:
         num_shards = min(-(-size // _RECORDS_PER_SHARD), _MAX_DEFAULT_SHARDS)
@@ -96,7 +97,6 @@ def _plan(source: Source, num_shards: int | None, on_error: str) -> Plan:
         source_fingerprint=source.fingerprint,
         source_records=size,
         num_shards=num_shards,
-        on_error=on_error,
     )
 
 
@@ -161,9 +161,9 @@ def _finish(source: Source, storage: Storage, folder: str, plan: Plan) -> Manife
 class _Writer:
     """Writes shards, each of which appears whole or not at all."""
 
-    def __init__(self, source: Source, storage: Storage, folder: str, plan: Plan) -> None:
+    def __init__(self, source: Source, storage: Storage, folder: str, plan: Plan, *, skip: bool) -> None:
         self._source, self._storage, self._folder, self._plan = source, storage, folder, plan
-        self._stopped = threading.Event()
+        self._skip, self._stopped = skip, threading.Event()
 
     def write(self, numbers: list[int], num_threads: int) -> None:
         total = sum(len(self._indices(number)) for number in numbers)
@@ -211,7 +211,7 @@ class _Writer:
             return converted.encode(self._source[index], self._source.id_at(index))
         except DataError as error:
             error.at(self._source.locate(index))
-            if self._plan.on_error == "raise":
+            if not self._skip:
                 raise
             logger.warning("Left out %s", error)
             return None

@@ -49,7 +49,6 @@ class Plan(_Versioned):
     source_fingerprint: str
     source_records: int
     num_shards: int
-    on_error: str
 
     def shard_name(self, number: int) -> str:
         return f"{SHARD_PREFIX}{number:05}-of-{self.num_shards:05}"

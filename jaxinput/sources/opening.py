@@ -13,7 +13,6 @@ A format is a module of this package with two functions, and a place in `_FORMAT
 
 import difflib
 import importlib
-import importlib.util
 import inspect
 from collections.abc import Callable, Mapping
 from types import ModuleType
@@ -81,13 +80,12 @@ def _known(format: str) -> str:
 
 
 def _module(name: str) -> ModuleType:
-    module = f"jaxinput.sources.{name}"
-    return importlib.util.find_spec(module) and importlib.import_module(module)
+    return importlib.import_module(f"jaxinput.sources.{name}")
 
 
 def _recognise(target: Target) -> str:
     for row in _FORMATS:
-        matches = [name for name in row if (module := _module(name)) and module.recognises(target)]
+        matches = [name for name in row if _module(name).recognises(target)]
         if len(matches) == 1:
             return matches[0]
         if matches:

@@ -164,20 +164,11 @@ def test_a_copy_opens_without_a_scan_unless_it_is_incomplete(tmp_path, monkeypat
 def test_the_convert_command_stops_at_a_bad_record_or_leaves_it_out(tmp_path, caplog):
     path = write_tfrecord(tmp_path / "data", numbered(3))
     flip_byte(path, -50)
-    result = run("convert", "--data", path, "-o", tmp_path / "a")
+    command = ("convert", "--data", path, "-o", tmp_path / "b", "--source-option", "class_offset=5")
+    result = run(*command)
     assert result.exit_code == 1
     assert f"Error: {path}, record 2: The record's checksum is wrong" in result.output
-    result = run(
-        "convert",
-        "--data",
-        path,
-        "-o",
-        tmp_path / "b",
-        "--on-error",
-        "skip",
-        "--source-option",
-        "class_offset=5",
-    )
+    result = run(*command, "--on-error", "skip")
     assert "complete, with 2 records (1 left out)" in result.output
     assert f"Left out {path}, record 2" in caplog.text
     assert open_source(tmp_path / "b")[1]["classes"].tolist() == [7]

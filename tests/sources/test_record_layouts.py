@@ -153,7 +153,7 @@ def test_a_label_map_beside_the_records_names_the_classes(opened, tmp_path, enco
     source = opened(detection(classes=[3]), detection(classes=[2]))
     assert source.class_names == {1: "café", 3: "dog"}
     assert source[0]["classes"].tolist() == [3]
-    with pytest.raises(DataError, match="record 1: The class id 2 is not one of the dataset's classes"):
+    with pytest.raises(DataError, match=r"record 1: The class id 2 is not in .*map.pbtxt"):
         source[1]
 
 
@@ -168,6 +168,11 @@ def test_label_maps_that_are_broken_or_ambiguous(opened, tmp_path):
     (tmp_path / "b.pbtxt").write_text("item {\n id: one }")
     with pytest.raises(DataError, match=r"b.pbtxt: The label map cannot be read: 2:"):
         opened(detection())
+
+
+def test_another_datasets_label_map_in_the_same_folder_is_passed_over(opened, tmp_path):
+    (tmp_path / "other.pbtxt").write_text(LABEL_MAP)
+    assert opened(detection(classes=[64], text=["plant"])).class_names == {64: "plant"}
 
 
 def test_class_zero_is_never_silently_background(opened, tmp_path):

@@ -45,7 +45,12 @@ def resolve(
         class_offset = 1  # TFDS counts from 0.
     labels = classes.resolve({}, where=where, used=facts["labels"], class_offset=label_offset, first=0)
     labels.pipeline_ids.setdefault(0, NO_LABEL)  # Where labels count from 1, 0 is background.
-    return _resolve(declared, texts, facts["classes"], where, class_offset, class_names, 1), labels
+    objects = _resolve(declared, texts, facts["classes"], where, class_offset, class_names, 1)
+    if label_map is not None and class_names is None:
+        advice = "Add it there, or pass label_map= or class_offset=."
+        for key in objects.problems:
+            objects.problems[key] = f"The class id {key} is not in {label_map.path}. {advice}"
+    return objects, labels
 
 
 def _resolve(

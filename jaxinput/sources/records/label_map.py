@@ -42,6 +42,11 @@ class LabelMap:
         """How many of the records' own class names it has under their id plus `offset`."""
         return sum((key + offset, text) in self.spellings for key, text in texts.items())
 
+    def is_foreign(self, texts: Mapping[int, str]) -> bool:
+        """Whether it is plainly another dataset's: it has none of the records' names, nor all of their ids."""
+        shares_a_name = not {name for _, name in self.spellings}.isdisjoint(texts.values())
+        return not shares_a_name and not texts.keys() <= self.names.keys()
+
 
 def read(storage: Storage, path: str) -> LabelMap:
     return _parse(_text(storage, path), path)
@@ -51,6 +56,7 @@ def find(storage: Storage, candidates: Sequence[Entry], texts: Mapping[int, str]
     """The label map among a folder's files. Of several, the one that fits the records' class names best."""
     named = {entry.path: _text(storage, entry.path) for entry in candidates if _may_be_one(entry)}
     maps = [_parse(text, path) for path, text in named.items() if _ITEM.search(text)]
+    maps = [found for found in maps if not found.is_foreign(texts)]
     best = max((found.agreement(texts) for found in maps), default=0)
     maps = [found for found in maps if found.agreement(texts) == best]
     if any(found != maps[0] for found in maps):
