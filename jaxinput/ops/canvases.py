@@ -47,7 +47,7 @@ def _candidates(sides: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 class _Search:
-    """Adds the canvas that saves most, then moves each in turn to its best place until none gains, and repeats."""
+    """A local search: it adds the canvas that saves most, lets all settle, and repeats."""
 
     def __init__(self, images: np.ndarray, areas: np.ndarray) -> None:
         """Both are grids over the candidate heights and widths."""
@@ -55,16 +55,12 @@ class _Search:
 
     def run(self, count: int) -> list[_Cell]:
         chosen: list[_Cell] = []
-        least = _UNCOVERED
-        while len(chosen) < count:
-            cell, pixels = self._best_addition(chosen)
-            if pixels >= least:
-                break
-            chosen, least, settled = [*chosen, cell], pixels, 1
-            while settled < len(chosen):
-                cell, pixels = self._best_addition(chosen[1:])
-                chosen = [*chosen[1:], cell if pixels < least else chosen[0]]
-                settled, least = 1 if pixels < least else settled + 1, min(pixels, least)
+        for _ in range(count):
+            pixels, chosen = self._settled([*chosen, self._best_addition(chosen)[0]])
+        # One too many, less any other one, often leads out of a choice that no single move improves.
+        more = self._settled([*chosen, self._best_addition(chosen)[0]])[1]
+        others = [self._settled(more[:number] + more[number + 1 :]) for number in range(count)]
+        chosen = min((pixels, chosen), *others)[1]
         chosen.sort(key=lambda cell: (self._areas[cell], cell))
         return [chosen[number] for number in np.unique(self.owners(chosen)[self._images > 0])]
 
@@ -75,6 +71,15 @@ class _Search:
             row, column = chosen[number]
             owners[: row + 1, : column + 1] = number
         return owners
+
+    def _settled(self, chosen: list[_Cell]) -> tuple[int, list[_Cell]]:
+        """The pixels in all and the canvases, once each has moved in turn to its best place and none gains."""
+        least, unmoved = _UNCOVERED, 0
+        while unmoved < len(chosen):
+            cell, pixels = self._best_addition(chosen[1:])
+            chosen = [*chosen[1:], cell if pixels < least else chosen[0]]
+            unmoved, least = 1 if pixels < least else unmoved + 1, min(pixels, least)
+        return least, chosen
 
     def _best_addition(self, chosen: list[_Cell]) -> tuple[_Cell, int]:
         """The canvas that leaves no image out and fewest pixels in all, with that number."""

@@ -86,7 +86,7 @@ class Classification(ImageRecipe):
         ]
 
     def _outputs(self, mode: Mode) -> tuple[str, ...]:
-        return ("images", "image_sizes", "pixel_mask", *(() if mode == "predict" else ("labels",)))
+        return ("images",) if mode == "predict" else ("images", "labels")
 
     def _buckets(self, source: Source, mode: Mode) -> Buckets | None:
         if self.image_size is not None:

@@ -42,6 +42,9 @@ class PadWithSizes(Pad):
 
     pixel_mask: bool = False
 
+    def outputs(self) -> tuple[str, ...]:
+        return ("image_sizes", "pixel_mask") if self.pixel_mask else ("image_sizes",)
+
     def map(self, example: Example) -> Example:
         image = image_of(example)
         example = super().map({**example, "image": image})

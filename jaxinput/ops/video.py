@@ -1,0 +1,82 @@
+"""The deferred clip: a view of stored frames, which is normalised as it is written into its row."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxinput.ops.deferred import Deferred, Expander
+from jaxinput.ops.jit import kernel
+
+_UINT8, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Scaling:
+    """(value - mean) / stddev in float32, with one number or one for each channel."""
+
+    mean: float | tuple[float, ...] = 0.0
+    stddev: float | tuple[float, ...] = 1.0
+
+    def __call__(self, values: Any, dtype: np.dtype) -> Any:
+        mean, stddev = np.array(self.mean, _FLOAT32), np.array(self.stddev, _FLOAT32)
+        return ((values.astype(_FLOAT32) - mean) / stddev).astype(dtype)
+
+
+class DeferredClip(Deferred):
+    """[T, H, W, C] `frames`, with any strides, after `scaling`."""
+
+    def __init__(self, frames: np.ndarray, scaling: Scaling, dtype: np.dtype = _FLOAT32) -> None:
+        self.frames, self.scaling, self.shape, self.dtype = frames, scaling, frames.shape, dtype
+
+    def write(self, out: np.ndarray) -> None:
+        if self.frames.dtype != _UINT8:
+            out[...] = self.scaling(self.frames, self.dtype)
+            return
+        if self.dtype == _UINT8 and self.scaling == Scaling() and self.frames.strides[2:] == out.strides[2:]:
+            out[...] = self.frames  # Whole rows are copied, which is faster still.
+            return
+        frames, table = self.frames.view(), _table(self.scaling, self.shape[3], self.dtype)
+        frames.flags.writeable = False  # Numba would compile writable input separately.
+        _look_up(frames, table, out.reshape(-1).view(table.dtype))
+
+    def compact(self, key: str, capacity: int) -> dict[str, Any] | None:
+        return {key: DeferredClip(self.frames, Scaling(), _UINT8)} if self.frames.dtype == _UINT8 else None
+
+    def expander(self, key: str) -> Expander:
+        return functools.partial(_expand, key, self.scaling, self.dtype)
+
+
+def _expand(key: str, scaling: Scaling, dtype: np.dtype, parts: Mapping[str, Any]) -> Any:
+    return scaling(parts[key], dtype)
+
+
+@functools.lru_cache(maxsize=64)
+def _table(scaling: Scaling, channels: int, dtype: np.dtype) -> np.ndarray:
+    """[C, 256]: the bits of each byte's result. One kernel then serves every dtype, and rounds as NumPy does."""
+    values = scaling(np.arange(256).repeat(channels).reshape(256, channels), dtype)
+    return np.ascontiguousarray(values.T).view(f"u{dtype.itemsize}")
+
+
+@kernel
+def _look_up(frames: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
+    count, height, width, channels = frames.shape
+    if len(out) != frames.size or len(table) != channels:
+        raise ValueError("The clip does not fit its row.")
+    length = width * channels
+    for t in range(count):
+        for y in range(height):
+            start = (t * height + y) * length
+            pixels, line = frames[t, y], out[start : start + length]
+            if channels == 3:
+                red, green, blue = table[0], table[1], table[2]
+                for x in range(width):
+                    line[3 * x] = red[pixels[x, 0]]
+                    line[3 * x + 1] = green[pixels[x, 1]]
+                    line[3 * x + 2] = blue[pixels[x, 2]]
+            else:
+                for c in range(channels):
+                    for x in range(width):
+                        line[x * channels + c] = table[c, pixels[x, c]]

@@ -1,0 +1,63 @@
+"""Short clips for action recognition, as C3D and its successors take them."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import ClassVar
+
+from jaxinput import transforms as t
+from jaxinput.recipes.base import Mode, Recipe, require_fields
+from jaxinput.settings import Channels, Count, Size
+from jaxinput.source import Source
+from jaxinput.transforms.base import Transform
+from jaxinput.transforms.classification import RequireLabel
+from jaxinput.transforms.video import CropVideo, FlipVideo, NormalizeVideo, ResizeVideo, SampleFrames
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class VideoClips(Recipe):
+    """Gives `videos`, [B, T, H, W, C], and `labels` except in predict mode.
+
+    Training draws one start, one crop and one flip for each clip. The other modes take the middle and the centre.
+
+    Attributes:
+        crop_size: One side, or (height, width). None keeps the whole frame.
+        num_frames, frame_stride: See `transforms.SampleFrames`.
+        short_side: Resize the frames to this short side before the crop.
+        mean_rgb, stddev_rgb: Values become (value - mean) / stddev. The defaults divide by 255.
+        input_rand_hflip: Mirror half of the training clips.
+    """
+
+    crop_size: Size | None = 112
+    num_frames: Count | None = None
+    frame_stride: Count = 1
+    short_side: Count | None = None
+    mean_rgb: Channels = 0.0
+    stddev_rgb: Channels = 255.0
+    input_rand_hflip: bool = True
+
+    spellings: ClassVar[Mapping[str, str]] = {
+        **Recipe.spellings,
+        "image_size": "crop_size",
+        "stride": "frame_stride",
+        "sampling_rate": "frame_stride",
+        "clip_len": "num_frames",
+    }
+
+    def _transforms(self, mode: Mode) -> Iterable[Transform | None]:
+        train = mode == "train"
+        return [
+            self._shared(SampleFrames, random=train) if self.num_frames or self.frame_stride > 1 else None,
+            self._shared(ResizeVideo) if self.short_side else None,
+            self._shared(CropVideo, random=train) if self.crop_size is not None else None,
+            FlipVideo() if train and self.input_rand_hflip else None,
+            self._shared(NormalizeVideo),
+            self._shared(t.Cast, keys=("video",)),
+            RequireLabel() if mode != "predict" else None,
+        ]
+
+    def _outputs(self, mode: Mode) -> tuple[str, ...]:
+        return ("videos",) if mode == "predict" else ("videos", "labels")
+
+    def _check(self, source: Source, mode: Mode) -> None:
+        way_out = 'If each HDF5 file is one clip, open them with axes="THWC". For still images, use Classification.'
+        require_fields(source, ["video"], "VideoClips", way_out)
