@@ -153,12 +153,12 @@ def train(args: argparse.Namespace, source: jaxinput.Source, eval_source: jaxinp
             waited += time.perf_counter() - asked
             state, loss = compiled_step(state, batch)
             losses.append(float(loss))  # This waits for the step, so `waited` is time that the devices stood idle.
-            checkpoints.save(state, batches, force=batches.step == args.steps)
             if batches.step % args.log_every == 0:
                 seconds = time.perf_counter() - since
                 speed = f"{len(losses) * args.batch_size / seconds:.0f} images/s"
                 log(f"step {batches.step}: loss {np.mean(losses):.6f}, {speed}, {waited / seconds:.0%} input wait")
                 losses, waited, since = [], 0.0, time.perf_counter()
+            checkpoints.save(state, batches, force=batches.step == args.steps)
     if eval_loader:
         scores = evaluate(functools.partial(detect, state["params"]), eval_loader)
         log(f"{len(eval_loader.source)} held-out images: AP {scores['AP']:.4f}, AP50 {scores['AP50']:.4f}")

@@ -45,6 +45,7 @@ class CocoEvaluator:
         if loader.mode == "train":
             raise ConfigError('Training batches are cropped and repeated. Make the loader with mode="eval".')
         self._source, self._recipe = loader.source, loader.recipe
+        self._one_class = not getattr(loader.recipe, "use_category", True)
         self._added: set[int] = set()
         self._mine: _Entries = {}
         self._with_masks: bool | None = None
@@ -68,7 +69,8 @@ class CocoEvaluator:
             raise ValueError("Give masks with every batch, or with none.")
         if again := self._added.intersection(index[rows].tolist()):
             raise ValueError(f"Record {min(again)} was added before. Make a new CocoEvaluator for each pass.")
-        boxes = np.asarray(self._recipe.original_boxes(boxes, fields))  # type: ignore[arg-type]
+        with np.errstate(invalid="ignore"):  # Padding rows have no scale.
+            boxes = np.asarray(self._recipe.original_boxes(boxes, fields))  # type: ignore[arg-type]
         for row in rows[jax.process_index() :: jax.process_count()].tolist():
             predictions = boxes[row], scores[row], classes[row], None if masks is None else masks[row]
             self._mine[int(index[row])] = self._detections(int(index[row]), *predictions)
@@ -77,15 +79,17 @@ class CocoEvaluator:
 
     def results(self) -> list[dict[str, Any]]:
         """The detections in COCO's results format, ready for `json.dump`: the dataset's own ids and pixels."""
-        renamed, results = self._source.category_ids, []
+        renamed, results = {} if self._one_class else self._source.category_ids, []
         # A model may predict a class that the dataset lacks, under a number that the dataset gives to another.
         foreign = set(renamed.values()) - renamed.keys()
         for record, detections in sorted(_gathered(self._mine).items()):
             image_id = self._source.id_at(record)
             for detection in detections:
                 number = detection["category_id"]
-                if number in foreign:
-                    message = f"The predicted class {number} has no id in this dataset, and was left out."
+                if number in foreign or number < 1:
+                    message = (
+                        f"A detection on image {image_id!r} is of a class that the dataset lacks, and was left out."
+                    )
                     counters.count("detections_without_category", message)
                 else:
                     results.append({"image_id": image_id, **detection, "category_id": renamed.get(number, number)})
@@ -138,7 +142,7 @@ class CocoEvaluator:
             objects = []
             for at in np.flatnonzero(np.isfinite(boxes).all(axis=1)).tolist():
                 entry = {
-                    "category_id": int(classes[at]),
+                    "category_id": 1 if self._one_class else int(classes[at]),
                     "bbox": bboxes[at],
                     "area": float(example["areas"][at]) if "areas" in example else bboxes[at][2] * bboxes[at][3],
                     "iscrowd": int(example["is_crowd"][at]) if "is_crowd" in example else 0,
