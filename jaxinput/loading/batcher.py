@@ -1,6 +1,7 @@
 """Builds rows of a batch in place. It runs in any thread of any process, and gives the same bytes in each."""
 
 import dataclasses
+import time
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -14,6 +15,10 @@ from jaxinput.loading.plan import PADDING
 from jaxinput.loading.schema import Schema, ShapeError
 
 _MOST_ATTEMPTS = 32
+# After these, a substitute may come from any bucket, since a small one can be bad throughout. It fails if it cannot fit.
+_OWN_BUCKET_ATTEMPTS = 4
+# Rows go through the stages together for about this long, which bounds the memory that their pixels take.
+_GROUP_SECONDS = 0.04
 
 
 @dataclasses.dataclass
@@ -48,7 +53,10 @@ class Batcher:
         for bucket in self.plan.buckets:
             own = self.plan.records(step, rows).tolist() if bucket == self.plan.bucket(step) else []
             records = [record for record in own if record != PADDING] + self.plan.members(bucket, _MOST_ATTEMPTS)
-            failures = []
+            records += [
+                record for other in self.plan.buckets if other != bucket for record in self.plan.members(other, 1)
+            ]
+            failures: list[DataError] = []
             for record in records:
                 try:
                     schemas[bucket] = self._probe(record, Row(step, 0, bucket, len(failures), probe=True), describe)
@@ -64,43 +72,66 @@ class Batcher:
     def fill(self, step: int, rows: np.ndarray, out: Mapping[str, np.ndarray], first: int, lane: Lane) -> Outcome:
         """Writes the global `rows` of `step` into `out`, from its row `first` on. An error is returned, not raised."""
         outcome, bucket = Outcome(), self.plan.bucket(step)
+        jobs, places = [], []
         try:
+            records = self.plan.records(step, rows).tolist()
+            for at, (row, record) in enumerate(zip(rows.tolist(), records, strict=True), first):
+                if record == PADDING:
+                    self.schemas[bucket].write_padding(out, at)
+                else:
+                    jobs.append((record, Row(step, row, bucket)))
+                    places.append(at)
             with counters.collecting(lambda: self.pipeline.source.locate(lane.record)) as outcome.repairs:
-                for at, (row, record) in enumerate(
-                    zip(rows.tolist(), self.plan.records(step, rows).tolist(), strict=True)
-                ):
-                    if lane.stop.is_set():
-                        raise InterruptedError("The iterator was closed.")
-                    self._fill_row(record, Row(step, row, bucket), out, first + at, lane, outcome.skipped)
+                while jobs:
+                    count, start = max(int(_GROUP_SECONDS / lane.seconds_per_row), 1), time.perf_counter()
+                    group, jobs, ats, places = jobs[:count], jobs[count:], places[:count], places[count:]
+                    for (record, row), at, result in zip(group, ats, self.pipeline.run_all(group, lane), strict=True):
+                        self._fill_row(record, row, result, out, at, lane, outcome.skipped)
+                    lane.seconds_per_row = max((time.perf_counter() - start) / len(group), _GROUP_SECONDS / 16)
         except Exception as error:
             outcome.error = error
         lane.record = None
         return outcome
 
     def _fill_row(
-        self, record: int, row: Row, out: Mapping[str, np.ndarray], at: int, lane: Lane, skipped: list[str]
+        self,
+        record: int,
+        row: Row,
+        result: Example | Exception,
+        out: Mapping[str, np.ndarray],
+        at: int,
+        lane: Lane,
+        skipped: list[str],
     ) -> None:
-        schema = self.schemas[row.bucket]
-        while record != PADDING:
+        """Writes the record's `result`, or what takes its place if it is bad."""
+        schema, failed = self.schemas[row.bucket], set()
+        while True:
             try:
-                return self._write(schema, self._example(record, row, lane), record, out, at, lane)
+                return self._write(schema, self._example(record, result), record, out, at, lane)
             except DataError as error:
                 if not self._skip or isinstance(error, ShapeError):
                     raise
                 if row.attempt == _MOST_ATTEMPTS:
                     advice = f"The {row.attempt} records tried before it failed too. Run `jaxinput check`."
                     raise DataError(f"{error.cause} {advice}", error.where) from None
-                skipped.append(str(error))
+                if record not in failed:
+                    failed.add(record)
+                    skipped.append(str(error))
+            if not self.plan.shuffle:
+                return schema.write_padding(out, at)
             row = row._replace(attempt=row.attempt + 1)
-            record = self.plan.other(row.step, row.row, "substitute", row.attempt) if self.plan.shuffle else PADDING
-        schema.write_padding(out, at)
+            record = self.plan.other(
+                row.step, row.row, "substitute", row.attempt, any_bucket=row.attempt > _OWN_BUCKET_ATTEMPTS
+            )
+            (result,) = self.pipeline.run_all([(record, row)], lane)
 
-    def _example(self, record: int, row: Row, lane: Lane) -> Example:
-        example = self.pipeline.run(record, row, lane)
-        example["valid"], example["index"] = np.True_, np.int32(record)
+    def _example(self, record: int, result: Example | Exception) -> Example:
+        if isinstance(result, Exception):
+            raise result
+        result["valid"], result["index"] = np.True_, np.int32(record)
         if self._with_ids:
-            example["source_ids"] = example["index"] if self._source_ids is None else self._source_ids[record]
-        return example
+            result["source_ids"] = result["index"] if self._source_ids is None else self._source_ids[record]
+        return result
 
     def _write(
         self,
@@ -112,6 +143,7 @@ class Batcher:
         lane: Lane,
     ) -> None:
         lane.enter(WRITE)
+        lane.take(record)
         try:
             schema.write(example, out, at)
         except Exception as error:
@@ -120,7 +152,7 @@ class Batcher:
     def _probe(self, record: int, row: Row, describe: Callable[[Example], Schema]) -> Schema:
         lane = Lane()
         with counters.collecting():
-            example = self._example(record, row, lane)
+            example = self._example(record, self.pipeline.run(record, row, lane))
             try:
                 schema = describe(example)
             except DataError as error:

@@ -1,5 +1,6 @@
 """What one thread is doing, for stall reports and profiles."""
 
+import math
 import threading
 import time
 from typing import Any
@@ -17,13 +18,17 @@ class Lane:
         self.record: int | None = None
         self.stage = READ
         self.since = 0.0
+        self.seconds_per_row = math.inf  # Of late.
 
     def enter(self, stage: str) -> None:
         self.stage = stage
 
-    def read(self, source: Any, record: int) -> Example:
+    def take(self, record: int | None) -> None:
+        if self.stop.is_set():
+            raise InterruptedError("The iterator was closed.")
         self.record, self.since = record, time.monotonic()
-        self.enter(READ)
+
+    def read(self, source: Any, record: int) -> Example:
         if self.gate is None:
             return source[record]
         self.gate.release()

@@ -1,4 +1,4 @@
-"""Takes one record through a recipe's transforms."""
+"""Takes records through a recipe's transforms."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from jaxinput.errors import DataError, StorageError
 from jaxinput.example import Example
 from jaxinput.loading import seeds
-from jaxinput.loading.lane import Lane
+from jaxinput.loading.lane import READ, Lane
 from jaxinput.loading.plan import Plan
 from jaxinput.transforms.base import BatchStep, Combine, RandomMap, Transform
 from jaxinput.transforms.user import Apply
@@ -32,7 +32,10 @@ class Pipeline:
         bucket_fields: Sequence[Mapping[str, Any]],
     ) -> None:
         self.source, self.plan, self._bucket_fields = source, plan, bucket_fields
-        self._steps = [(step, _kind(step)) for step in transforms if not isinstance(step, BatchStep)]
+        self._steps: list[tuple[Any, type | None]] = [
+            (step, _kind(step)) for step in transforms if not isinstance(step, BatchStep)
+        ]
+        self._stages = [READ, *(step.name for step, _ in self._steps)]
 
     @property
     def records_per_example(self) -> int:
@@ -42,37 +45,58 @@ class Pipeline:
         return count
 
     def run(self, record: int, row: Row, lane: Lane, stop: int | None = None, path: tuple[object, ...] = ()) -> Example:
-        """The record after the transforms before `stop`. `path` tells the draws for an extra record apart."""
-        position = row.step * self.plan.batch_size + row.row
-        step: Any
-        try:
-            example = {**lane.read(self.source, record), **self._bucket_fields[row.bucket]}
-            for number, (step, kind) in enumerate(self._steps[:stop]):
-                if step.until_step is not None and self.plan.shuffle and row.step >= step.until_step and not row.probe:
-                    continue
-                lane.enter(step.name)
-                if kind is None:
-                    example = step.map(example)
-                    continue
-                labels = (self.plan.seed, position, *path, step.name)
-                if kind is Combine:
-                    extra = functools.partial(self._extra, row, lane, number, (*path, step.name))
-                    example = step.combine(example, seeds.generator(*labels), extra)
-                    continue
-                if row.probe and isinstance(step, Apply):
-                    step.check_repeatable(example, functools.partial(seeds.generator, *labels))
-                example = step.random_map(example, seeds.generator(*labels))
+        """`run_all` for one record."""
+        (result,) = self.run_all([(record, row)], lane, stop, path)
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def run_all(
+        self, jobs: Sequence[tuple[int, Row]], lane: Lane, stop: int | None = None, path: tuple[object, ...] = ()
+    ) -> list[Example | Exception]:
+        """Each (record, row) after the transforms before `stop`, or its error.
+
+        All pass through one stage before any enters the next. Decoding and rendering empty the processor's caches,
+        so a transform's code runs several times faster for the second example in a row than for the first.
+        `path` tells the draws for an extra record apart.
+        """
+        results: list[Any] = [None] * len(jobs)
+        for number, name in enumerate(self._stages[: None if stop is None else stop + 1], -1):
+            lane.enter(name)
+            for at, (record, row) in enumerate(jobs):
+                if not isinstance(results[at], Exception):
+                    lane.take(record)
+                    try:
+                        if number < 0:
+                            results[at] = {**lane.read(self.source, record), **self._bucket_fields[row.bucket]}
+                        else:
+                            results[at] = self._apply(number, results[at], row, lane, path)
+                    except Exception as error:
+                        results[at] = located(error, self.source.locate(record), name)
+        return results
+
+    def _apply(self, number: int, example: Example, row: Row, lane: Lane, path: tuple[object, ...]) -> Example:
+        step, kind = self._steps[number]
+        if step.until_step is not None and self.plan.shuffle and row.step >= step.until_step and not row.probe:
             return example
-        except Exception as error:
-            raise located(error, self.source.locate(record), lane.stage) from error.__cause__
+        if kind is None:
+            return step.map(example)
+        labels = (self.plan.seed, row.step * self.plan.batch_size + row.row, *path, step.name)
+        if kind is Combine:
+            extra = functools.partial(self._extra, row, lane, number, (*path, step.name))
+            return step.combine(example, seeds.generator(*labels), extra)
+        if row.probe and isinstance(step, Apply):
+            step.check_repeatable(example, functools.partial(seeds.generator, *labels))
+        return step.random_map(example, seeds.generator(*labels))
 
     def _extra(self, row: Row, lane: Lane, stop: int, path: tuple[object, ...], number: int) -> Example:
         record = self.plan.other(row.step, row.row, *path, number, row.attempt)
-        resumed = lane.record, lane.stage
-        example = self.run(record, row, lane, stop, (*path, number))
-        lane.record = resumed[0]
-        lane.enter(resumed[1])
-        return example
+        own, stage = lane.record, lane.stage
+        try:
+            return self.run(record, row, lane, stop, (*path, number))
+        finally:
+            lane.enter(stage)
+            lane.take(own)
 
 
 def located(error: Exception, where: str, stage: str) -> Exception:

@@ -66,11 +66,12 @@ class Plan:
         end = self._starts[group][-1]
         return np.where(places < end, self._lookup(places.clip(max=end - 1)), PADDING)
 
-    def other(self, step: int, row: int, *labels: object) -> int:
+    def other(self, step: int, row: int, *labels: object, any_bucket: bool = False) -> int:
         """A further record for a row, chosen by its position and `labels`, as likely as the plan's own choice."""
         turn = seeds.key(self.seed, step * self.batch_size + row, *labels) >> 24
         part = row // (self.batch_size // self._parts)
-        return int(self._draw(self._turn(step)[0], np.array([turn]), np.array([part]))[0])
+        group = turn % len(self.buckets) if any_bucket else self._turn(step)[0]
+        return int(self._draw(group, np.array([turn]), np.array([part]))[0])
 
     def members(self, bucket: int, count: int) -> list[int]:
         """The first records of a bucket."""

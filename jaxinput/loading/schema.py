@@ -53,7 +53,7 @@ class Schema:
         self.expanded: dict[str, tuple[Field, Expander]] = {}
         self.parts: set[str] = set()
         self._plain: list[tuple[str, str]] = []
-        self._compacted: list[tuple[str, str]] = []
+        self._compacted: list[tuple[str, str, set[str]]] = []
         self._capacity = capacity() if capacity and "boxes" in example else 0
         names = {key: key if BATCH_NAMES.get(key) in example else BATCH_NAMES.get(key, key) for key in example}
         for key in kept:
@@ -78,7 +78,7 @@ class Schema:
             return
         self.expanded[name] = field, value.expander(name)
         if parts.keys() - self.parts:
-            self._compacted.append((key, name))
+            self._compacted.append((key, name, set(parts)))
             self.parts |= parts.keys()
             self.fields |= {part: Field(array.shape, array.dtype) for part, array in parts.items()}
 
@@ -114,13 +114,13 @@ class Schema:
                 raise ShapeError(f"The field {key!r} is here, but not in the example that set the batch's fields.")
         try:
             values = [(name, example[key]) for key, name in self._plain]
-            compacted = [(name, example[key]) for key, name in self._compacted]
+            compacted = [(name, names, example[key]) for key, name, names in self._compacted]
         except KeyError as missing:
             raise DataError(f"The field {missing} is missing, but other examples have it.") from None
-        for name, value in compacted:
+        for name, names, value in compacted:
             parts = value.compact(name, self._capacity) if isinstance(value, Deferred) else None
-            if parts is None:
-                raise ConfigError(f"{name!r} has a compact form in some examples only. Use compact=False.")
+            if parts is None or parts.keys() != names:
+                raise ConfigError(f"The compact form of {name!r} differs between examples. Use compact=False.")
             values += parts.items()
         return values
 

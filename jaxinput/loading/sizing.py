@@ -9,8 +9,8 @@ _THREADS_PER_WORKER = 4  # At which the threads of one process seldom wait for i
 _WORKER_BYTES = 400 << 20
 _UNIT_BYTES, _UNIT_ROWS = 32 << 20, 256
 _REMOTE_READS = 64
-#: Batches that the program is expected to hold: the one in use, and the one before it.
-_HELD = 2
+#: Batches that the program is expected to hold: the one in use, the one before, and one that JAX has yet to release.
+_HELD = 3
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -11,13 +11,11 @@ from jaxinput.errors import DataError
 from jaxinput.ops import codecs, colour_jitter
 from jaxinput.ops.deferred import Deferred, Expander
 from jaxinput.ops.picture import Picture
-from jaxinput.ops.render import render
+from jaxinput.ops.render import PLAIN, render
 from jaxinput.ops.sampling import Axis
-from jaxinput.ops.scratch import scratch
+from jaxinput.ops.scratch import is_scratch, scratch
 
 _UINT8, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
-#: A tone is float32 [3, 3]: per channel a scale and a bias for the pixels, and the value of padding.
-PLAIN = np.array([[1, 1, 1], [0, 0, 0], [0, 0, 0]], np.float32)
 
 
 class Encoded(NamedTuple):
@@ -99,7 +97,7 @@ class DeferredImage(Picture):
 
     def _render(self, pixels: np.ndarray, reduction: int, out: np.ndarray, top: int, left: int) -> None:
         rows, columns = self.rows.taps(reduction), self.columns.taps(reduction)
-        render(pixels, rows, columns, self.tone, out, (top, left, *self.size))
+        render(pixels, rows, columns, self.tone, out, (top, left, *self.size), stream=not is_scratch(out))
 
     def _stored(self) -> tuple[np.ndarray, int]:
         """The pixels, and how many times smaller than full size they were decoded."""

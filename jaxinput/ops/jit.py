@@ -28,3 +28,8 @@ def kernel(function: F) -> F:
 def small_kernel(function: F) -> F:
     """A kernel of a few microseconds, for which getting the GIL back would cost more than the work."""
     return _compile(function)
+
+
+def inner_kernel(function: F) -> F:
+    """A part of a kernel that allocates nothing, and so can slice arrays without counting references."""
+    return _compile(function, nogil=True, _nrt=False)

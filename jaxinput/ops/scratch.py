@@ -13,6 +13,7 @@ _MOST_KEPT = 1 << 22  # Floats in one buffer.
 class _Spare(threading.local):
     def __init__(self) -> None:
         self.buffers: list[np.ndarray] = []
+        self.latest: np.ndarray | None = None
 
 
 _spare = _Spare()
@@ -25,6 +26,13 @@ def scratch(shape: tuple[int, ...]) -> Iterator[np.ndarray]:
     buffer = buffers.pop() if buffers else None
     if buffer is None or len(buffer) < size:
         buffer = np.empty(size, np.float32)
-    yield buffer[:size].reshape(shape)
+    _spare.latest = buffer[:size].reshape(shape)
+    yield _spare.latest
+    _spare.latest = None
     if len(buffer) <= _MOST_KEPT:
         buffers.append(buffer)
+
+
+def is_scratch(array: np.ndarray) -> bool:
+    """Whether `array` is the innermost block's, and so is about to be read."""
+    return array is _spare.latest

@@ -125,6 +125,19 @@ def stream(_: Any, out: Any, to: Any, source: Any, at: Any) -> Any:
 
 
 @intrinsic
+def prefetch(_: Any, array: Any, at: Any) -> Any:
+    """Asks for the cache line of `array[at]`. It is harmless past the end."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointer = _pointer(context, builder, array, args[0], args[1], ir.IntType(8))
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, _INT, _INT, _INT])
+        function = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)
+        builder.call(function, [pointer, _INT(0), _INT(2), _INT(1)])  # To read, into the second level, as data.
+
+    return types.void(array, types.intp), emit
+
+
+@intrinsic
 def fence(_: Any) -> Any:
     """Makes streamed writes visible to other threads."""
 

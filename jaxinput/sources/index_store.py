@@ -141,7 +141,7 @@ def load(
 
     index = _cached(stem, stamps, find_or_build, afresh)
     if written is not None and afresh:
-        storage.write(beside, b"".join(map(bytes, _serialise(index._columns, index.metadata, stamps, contents()))))
+        storage.write(beside, _joined(_serialise(index._columns, index.metadata, stamps, contents())))
         written.append(beside)
     return index
 
@@ -216,7 +216,7 @@ def remove_outdated(stem: str, current: str) -> None:
 def _cached(stem: str, stamps: str, make: Callable[[], list[bytes | np.ndarray]], afresh: bool) -> Index:
     folder = cache_folder()
     if folder is None:
-        return Index(b"".join(map(bytes, make())), None)
+        return Index(_joined(make()), None)
     path = os.path.join(folder, f"{stem}-{stamps}.index")
     if not afresh and (index := _read_cached(path)) is not None:
         return index
@@ -231,7 +231,7 @@ def _cached(stem: str, stamps: str, make: Callable[[], list[bytes | np.ndarray]]
             return Index(_map(path), path)
         except OSError as error:
             logger.warning("Cannot cache the index in %s (%s). Set JAXINPUT_CACHE to another folder.", folder, error)
-            return Index(b"".join(map(bytes, pieces)), None)
+            return Index(_joined(pieces), None)
 
 
 def _serialise(
@@ -251,6 +251,10 @@ def _serialise(
     header = json.dumps({"columns": layout, "metadata": metadata, **facts}).encode()
     body.insert(0, header.ljust(_aligned(_PREFIX.size + len(header)) - _PREFIX.size))
     return [_PREFIX.pack(_MAGIC, FORMAT_VERSION, len(header), _checksum(body)), *body]
+
+
+def _joined(pieces: list[bytes | np.ndarray]) -> bytes:
+    return b"".join(piece if isinstance(piece, bytes) else piece.data for piece in pieces)
 
 
 def _verified(content: bytes | mmap.mmap, path: str | None, name: str) -> Index | None:

@@ -12,7 +12,7 @@ import grain
 import numpy as np
 
 from jaxinput.errors import ConfigError
-from jaxinput.example import EXTRA_INSTANCE_KEYS, Example, require
+from jaxinput.example import Example, require
 from jaxinput.ops.deferred import Deferred
 from jaxinput.transforms.base import RandomMap, Transform
 
@@ -54,13 +54,15 @@ class Apply(RandomMap):
             if result is None:
                 raise ConfigError(f"The step {self.name!r} returned None. It must return the new {self.key!r}.")
             return {**example, self.key: result}
-        result = self._call({key: _own(value) for key, value in example.items() if key != EXTRA_INSTANCE_KEYS}, rng)
+        # The private fields are the built-in transforms' notes to each other, and survive a step that drops them.
+        private = {key: value for key, value in example.items() if key.startswith("_")}
+        result = self._call({key: _own(value) for key, value in example.items() if key not in private}, rng)
         if not isinstance(result, Mapping):
             raise ConfigError(
                 f"The step {self.name!r} returned {type(result).__name__}, not the example's dict. To run a "
                 "function on one array, use transforms.Apply(function, key=...)."
             )
-        return {**result, EXTRA_INSTANCE_KEYS: example.get(EXTRA_INSTANCE_KEYS, ())}
+        return {**private, **result}
 
     def check_repeatable(self, example: Example, new_rng: Callable[[], np.random.Generator]) -> None:
         """Refuses a function that gives two results for one input, or that draws from a global generator."""

@@ -168,6 +168,18 @@ def test_skipping_marks_the_row_in_evaluation():
 
 
 @pytest.mark.parametrize("mode", ["train", "eval"])
+def test_a_bucket_with_no_good_record_is_skipped_too(mode):
+    class Pictures(list):
+        image_sizes = ((8, 8),) * 7 + ((512, 512),)
+
+    source = Pictures([{"image": np.zeros((8, 8, 3), np.uint8), "label": 1}] * 7 + [{"image": b"junk", "label": 1}])
+    options = {"global_batch_size": 8, "mode": mode, "on_error": "skip", "max_steps": 8}
+    batches = list(jaxinput.Loader(source, recipes.Classification(image_size=None), **options))
+    assert len({batch["images"].shape for batch in batches}) == 2
+    assert set(column(batches)) == {*range(7), *([-1] if mode == "eval" else [])}
+
+
+@pytest.mark.parametrize("mode", ["train", "eval"])
 def test_skipping_stops_when_half_the_data_is_bad(mode):
     with pytest.raises(DataError, match="too many to skip"):
         list(numbers(Numbers(1000, bad=range(0, 1000, 2)), on_error="skip", mode=mode, max_steps=100))

@@ -193,7 +193,7 @@ def test_the_cache_changes_no_batch_and_spares_reads(shapes, tmp_path, options, 
     common = {"global_batch_size": 8, "num_epochs": 3}
     loader = jaxinput.Loader(Counted(shapes, tmp_path / "reads"), recipe, **common, **options)
     batches = list(loader)
-    for actual, expected in zip(batches, jaxinput.Loader(shapes, recipe, **common), strict=True):
+    for actual, expected in zip(batches, jaxinput.Loader(list(shapes), recipe, **common), strict=True):
         assert_same(actual, expected)
     (tmp_path / "reads").write_text("")
     assert_same(loader.batch_at(1), batches[1])

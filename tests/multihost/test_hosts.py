@@ -23,7 +23,7 @@ def launch(hosts, data, out, workers, state):
 def test_one_two_and_four_hosts_build_the_same_batches(tmp_path):
     data = jaxinput.write_shapes(tmp_path / "data", 335, image_sides=(64, 96), object_sides=(16, 48))
     expected, _ = host_program.run(data, 0, None)
-    assert sum(expected["eval"], []) == [*range(335), *[-1] * 49]
+    assert [index for rows in expected["eval"] for index in rows] == [*range(335), *[-1] * 49]
     assert set(expected["shardings"].values()) == {expected["train"][1]}
     assert len(set(expected["train"] + expected["resumed"])) == 5
 

@@ -68,7 +68,7 @@ def test_a_full_table_fits_and_targets_use_what_is_cut():
     assert row["groundtruth_data"][:, 6].tolist() == [1, 2]
     assert classes_matched(row) == {1, 2, 3}
     assert counters == {"instances_cut": 1}
-    with pytest.raises(DataError, match="record 0: 3 instances do not fit max_instances_per_image=2. Set it to 3"):
+    with pytest.raises(DataError, match=r"record 0: 3 instances do not fit max_instances_per_image=2. Set it to 3"):
         run(example(boxes), max_instances_per_image=2, strict_instances=True)
 
 

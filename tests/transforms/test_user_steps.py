@@ -61,7 +61,7 @@ def test_edits_make_new_recipes_with_stable_names():
     assert names(RECIPE.replace("flip", noise)) == names(RECIPE)
     assert "flip" not in names(RECIPE.remove("flip"))
     assert pickle.loads(pickle.dumps(doubled)) == doubled
-    with pytest.raises(ConfigError, match="no step 'flop'. Did you mean 'flip'"):
+    with pytest.raises(ConfigError, match=r"no step 'flop'. Did you mean 'flip'"):
         RECIPE.remove("flop")
 
 
