@@ -88,8 +88,8 @@ class Checkpoints:
             _check_forms(forms, _forms(state))
             with _reading(where):
                 args = ocp.args.Composite(state=ocp.args.StandardRestore(state))
-                state = self._manager.restore(step, args=args).state
-                if changed := [name for name, value in _checksums(state).items() if checksums[name] != value]:
+                restored = self._manager.restore(step, args=args).state
+                if changed := [name for name, value in _checksums(restored).items() if checksums[name] != value]:
                     raise ValueError(f"the checksum differs for {_listed(changed)}")
         except (ConfigError, DataError) as error:
             iterator.set_state(before)
@@ -97,7 +97,7 @@ class Checkpoints:
                 raise ConfigError(f"{where}: {error} To start afresh, use another folder.") from None
             raise
         self._behind = False
-        return state
+        return jax.tree.map(_committed_like, state, restored)
 
     def save(self, state: Any, iterator: LoaderIterator, *, force: bool = False) -> bool:
         """Call it after every step. It saves in the background when that is due, and returns whether it was.
@@ -157,6 +157,15 @@ def _reading(where: str) -> Iterator[None]:
             "resume from the checkpoint before it.",
             where,
         ) from error
+
+
+def _committed_like(given: Any, restored: Any) -> Any:
+    """Orbax ties every array to its devices. One that was free to follow a sharded batch must stay free."""
+    if not isinstance(given, jax.Array) or given.committed or not given.is_fully_addressable:
+        return restored
+    if jnp.issubdtype(given.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(np.asarray(jax.random.key_data(restored)), impl=jax.random.key_impl(given))
+    return jnp.asarray(np.asarray(restored))
 
 
 def _leaves(state: Any) -> dict[str, Any]:

@@ -1,3 +1,4 @@
+import gc
 import json
 import re
 import shutil
@@ -66,6 +67,7 @@ def test_every_kind_of_leaf_comes_back_on_other_devices_with_the_next_batch(tmp_
         restored, _ = restore("run", state(0, 2), iterator)
         np.testing.assert_array_equal(next(iterator)["x"], following["x"])
     assert len(restored["split"].sharding.device_set) == 2
+    assert not restored["half"].committed and not restored["key"].committed  # Free to join a sharded batch.
     assert jax.tree.all(jax.tree.map(lambda a, b: np.all(a == b), restored, state(5, 2)))
 
 
@@ -128,6 +130,7 @@ def test_damage_to_any_file_is_refused_or_harmless(saved, tmp_path, damage):
             assert step == 2
             np.testing.assert_array_equal(state["w"], weights(2)["w"])
         file.write_bytes(whole)
+    gc.collect()  # While the warnings are filtered.
     assert {files[-1], folder / "2/jaxinput/metadata"} <= set(refused)
 
 
