@@ -164,7 +164,8 @@ def _committed_like(given: Any, restored: Any) -> Any:
     if not isinstance(given, jax.Array) or given.committed or not given.is_fully_addressable:
         return restored
     if jnp.issubdtype(given.dtype, jax.dtypes.prng_key):
-        return jax.random.wrap_key_data(np.asarray(jax.random.key_data(restored)), impl=jax.random.key_impl(given))
+        data = jnp.asarray(np.asarray(jax.random.key_data(restored)))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(given))
     return jnp.asarray(np.asarray(restored))
 
 
