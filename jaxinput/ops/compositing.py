@@ -54,6 +54,9 @@ class TiledImage(DeferredImage):
                 width = self.size[1] - x if x + width == extent[1] else width
                 part._changed(size=(height, width), tone=self.tone).draw(out, top + y, left + x)
 
+    def _stored(self) -> tuple[np.ndarray, int]:
+        return np.asarray(self.pixels), 1
+
 
 class Patch(NamedTuple):
     """One instance's mask, as [h, w] flags or as deferred [1, h, w], and where it lies on the canvas."""
