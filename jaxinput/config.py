@@ -70,6 +70,10 @@ def resolve(
         data, lists = settings.pop("data", None), _mapping(settings.pop("transforms", None), "transforms")
         inserted, removed = (_list(settings.pop(key, None), key) for key in ("insert", "remove"))
         recipe = _recipe(settings.pop("recipe", None), settings, spelled=bool(lists))
+        mode = loader_options.get("mode", "train")
+        lists = {"predict": lists["eval"], **lists} if "eval" in lists else lists
+        if isinstance(recipe, PlainList) and lists.keys() <= set(MODES) and mode in MODES and mode not in lists:
+            raise ConfigError(f"`transforms` has no list for {mode} mode. Add one, or name a recipe to fall back on.")
         recipe = _spelled(recipe, lists, custom_transforms or {})
         for entry in inserted:
             recipe = _inserted(recipe, _mapping(entry, "An entry of insert"), custom_transforms or {})
@@ -94,8 +98,8 @@ def _recipe(name: Any, settings: Mapping[str, Any], *, spelled: bool) -> Recipe:
 
 
 def _spelled(recipe: Recipe, lists: Mapping[str, Any], custom: Mapping[str, Any]) -> Recipe:
-    """The recipe with the lists that the config spells out. Prediction takes evaluation's unless it has its own."""
-    for mode, entries in ({"predict": lists["eval"], **lists} if "eval" in lists else lists).items():
+    """The recipe with the lists that the config spells out."""
+    for mode, entries in lists.items():
         if mode not in MODES:
             raise unknown_name("`transforms` has a list for the unknown mode", mode, MODES)
         steps = [_transform(entry, custom) for entry in _list(entries, f"transforms.{mode}")]

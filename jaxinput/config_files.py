@@ -1,8 +1,8 @@
 """Reads presets and YAML files into plain settings. A file can name things; it can never import or run them."""
 
 import codecs
+import glob
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +92,5 @@ def _beside(value: Any, folder: Path) -> Any:
         return [_beside(item, folder) for item in value]
     if not isinstance(value, str) or "://" in value or os.path.isabs(value) or not value:
         return value
-    start = re.split(r"[*?\[]", value)[0]
-    found = (folder / value).exists() or (start != value and any(folder.glob(value)))
+    found = os.path.exists(folder / value) or next(glob.iglob(value, root_dir=folder), None)
     return str(folder / value) if found else value

@@ -25,6 +25,7 @@ FloatName = Literal["float32", "bfloat16", "float16"]
 #: One side of a square, (height, width), or "WIDTHxHEIGHT" as the EfficientDet reader writes it.
 Size = Count | tuple[Count, Count] | str
 Channels = float | tuple[float, float, float]
+_TRUTH = {"yes": True, "on": True, "no": False, "off": False}  # As YAML 1.1 spells them.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -100,7 +101,9 @@ def _annotations(cls: type) -> dict[str, Any]:
 
 
 def _converted(value: Any, annotation: Any) -> Any:
-    """Takes unions apart first: msgspec 0.23 crashes on one of a bounded number and a tuple of fixed length."""
+    """Takes unions and tuples apart first: msgspec 0.23 can crash on bounded numbers inside them."""
+    if annotation is bool and isinstance(value, str):
+        value = _TRUTH.get(value.lower(), value)
     origin, members = typing.get_origin(annotation), typing.get_args(annotation)
     if origin in (typing.Union, types.UnionType):
         complaints = []
@@ -111,8 +114,12 @@ def _converted(value: Any, annotation: Any) -> Any:
                 complaints.append(str(error))
         # A member of the right type has the most telling complaint.
         raise msgspec.ValidationError(min(complaints, key=lambda complaint: ", got `" in complaint))
-    if origin is tuple and members[-1] is ... and isinstance(value, list):
-        return tuple(_converted(item, members[0]) for item in value)
+    if origin is tuple:
+        items = msgspec.convert(value, list)
+        members = members[:1] * len(items) if members[-1] is ... else members
+        if len(items) != len(members):
+            raise msgspec.ValidationError(f"Expected {len(members)} values")
+        return tuple(map(_converted, items, members))
     return msgspec.convert(value, annotation)
 
 

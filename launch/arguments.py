@@ -20,9 +20,7 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument("--dry-run", action="store_true", help="print what would run, and run nothing")
-    parser.add_argument(
-        "program", nargs=argparse.REMAINDER, action=_Program, help="what every host runs, after --"
-    )
+    parser.add_argument("program", nargs=argparse.REMAINDER, action=_Program, help="what every host runs, after --")
     return parser
 
 
@@ -49,9 +47,7 @@ def add_cloud_options(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="after failure or preemption; default: 0",
     )
-    parser.add_argument(
-        "--mount", type=_mount, metavar="BUCKET:FOLDER", help="mount a bucket read-only with gcsfuse"
-    )
+    parser.add_argument("--mount", type=_mount, metavar="BUCKET:FOLDER", help="mount a bucket read-only with gcsfuse")
     parser.add_argument(
         "--file-cache-mb", type=positive_int, metavar="MB", help="memory per host for the mount's file cache"
     )

@@ -72,9 +72,7 @@ def pod(args: argparse.Namespace) -> Manifest:
         spec["serviceAccountName"] = args.service_account
     if args.spot:
         spec["nodeSelector"]["cloud.google.com/gke-spot"] = "true"
-        spec["tolerations"] = [
-            {"key": "cloud.google.com/gke-spot", "operator": "Exists", "effect": "NoSchedule"}
-        ]
+        spec["tolerations"] = [{"key": "cloud.google.com/gke-spot", "operator": "Exists", "effect": "NoSchedule"}]
     if not args.mount:
         return {"spec": spec}
 
@@ -121,9 +119,7 @@ def parse_arguments() -> argparse.Namespace:
     add_cloud_options(parser)
     args = parse_cloud_arguments(parser)
     if (chips := math.prod(args.topology)) % args.chips_per_host:
-        parser.error(
-            f"the topology's {chips} chips do not fill hosts of {args.chips_per_host}; set --chips-per-host"
-        )
+        parser.error(f"the topology's {chips} chips do not fill hosts of {args.chips_per_host}; set --chips-per-host")
     return args
 
 

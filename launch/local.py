@@ -162,9 +162,7 @@ def main() -> int:
     hosts = host_settings(args.num_processes, args.devices_per_process)
     if args.dry_run:
         for settings in hosts:
-            print(
-                shlex.join(["env", *(f"{name}={value}" for name, value in settings.items()), *args.program])
-            )
+            print(shlex.join(["env", *(f"{name}={value}" for name, value in settings.items()), *args.program]))
         return 0
     try:
         with Job() as job:

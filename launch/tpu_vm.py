@@ -89,9 +89,7 @@ class Slice:
         if args.replace:
             steps.append(self._ssh(STOP.format(lock=LOCK, launch="*")))
         if args.upload:
-            steps.append(
-                self._gcloud("tpu-vm", "scp", *args.upload, f"{args.name}:", "--recurse", "--worker=all")
-            )
+            steps.append(self._gcloud("tpu-vm", "scp", *args.upload, f"{args.name}:", "--recurse", "--worker=all"))
         if args.setup:
             steps.append(self._ssh(f"set -e\n{args.setup}\n"))
         if args.mount:
@@ -144,9 +142,7 @@ def queue_state(tpu: Slice, args: argparse.Namespace) -> str | None:
     for _ in range(STATE_ATTEMPTS):
         listing = subprocess.run(tpu.list_queue(), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
         if listing.returncode == 0:
-            states = {
-                each["name"].split("/")[-1]: each["state"]["state"] for each in json.loads(listing.stdout)
-            }
+            states = {each["name"].split("/")[-1]: each["state"]["state"] for each in json.loads(listing.stdout)}
             return states.get(args.name)
         time.sleep(args.poll_seconds)
     sys.exit(f"tpu_vm.py: cannot list the queued resources of {args.zone}; see gcloud's message above.")

@@ -75,9 +75,7 @@ def mask_rcnn(records: Path) -> NextBatch:
         mask_crop_size=112,
         dtype="float32",
     )
-    return start(
-        records / MASK_RECORDS, TfExampleDecoder(include_mask=True), parser.parse_fn(is_training=True)
-    )
+    return start(records / MASK_RECORDS, TfExampleDecoder(include_mask=True), parser.parse_fn(is_training=True))
 
 
 if __name__ == "__main__":

@@ -36,9 +36,7 @@ def _png(mask: np.ndarray) -> bytes:
 
 
 def _serialize(features: dict[str, tf.train.Feature]) -> bytes:
-    return tf.train.Example(features=tf.train.Features(feature=features)).SerializeToString(
-        deterministic=True
-    )
+    return tf.train.Example(features=tf.train.Features(feature=features)).SerializeToString(deterministic=True)
 
 
 def detection_features(image: dict, objects: list[dict], folder: Path) -> dict[str, tf.train.Feature]:
@@ -61,9 +59,7 @@ def detection_features(image: dict, objects: list[dict], folder: Path) -> dict[s
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("annotations", type=Path, help="a COCO instances file")
     parser.add_argument("images", type=Path, help="the folder of its JPEG files")
     parser.add_argument("output", type=Path, help="the folder to write to")

@@ -20,14 +20,13 @@ class Trial:
     """Each record gets one of the random draws that it could get in training."""
 
     def __init__(self, source: Source, recipe: Recipe, mode: Mode) -> None:
-        recipe._check(source, mode)
+        self._transforms, self._outputs = recipe._prepared(source, mode)
         buckets, train = recipe._buckets(source, mode), mode == "train"
         self._buckets = np.asarray(buckets.assignment) if buckets else np.zeros(len(source), np.int8)
         lists = make_lists(source, buckets and buckets.assignment, weighted=train, repeat_factor_threshold=None)
         self._plan = Plan(lists, batch_size=len(source), shuffle=train, seed=0)
-        self._transforms = recipe.transforms(mode)
         self._pipeline = Pipeline(source, self._plan, self._transforms, buckets.fields if buckets else [{}])
-        self._outputs, self._kept = recipe._outputs(mode), recipe._kept()
+        self._kept = recipe._kept()
         self._schemas: dict[int, Schema] = {}
 
     def first_records(self) -> list[int]:

@@ -15,7 +15,7 @@ from jaxinput.loading.plan import PADDING
 from jaxinput.loading.schema import Schema, ShapeError
 
 _MOST_ATTEMPTS = 32
-# After these, a substitute may come from any bucket, since a small one can be bad throughout. It fails if it cannot fit.
+# After these, a substitute may come from any bucket, since a small one can be bad throughout.
 _OWN_BUCKET_ATTEMPTS = 4
 # Rows go through the stages together for about this long, which bounds the memory that their pixels take.
 _GROUP_SECONDS = 0.04

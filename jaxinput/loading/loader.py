@@ -113,11 +113,7 @@ class Loader:
         if not 0 < len(self.source) < 2**31:
             raise DataError(f"The source has {len(self.source):,} records. It needs at least one, and under 2**31.")
         self._placement = Placement(sharding, self.global_batch_size)
-        self._transforms = self.recipe.transforms(self.mode)
-        self.recipe._check(self.source, self.mode)
-        for number, step in enumerate(self._transforms):
-            step.check(self.source, self._transforms[:number])
-        self._outputs = self.recipe._outputs(self.mode) + sum((step.outputs() for step in self._transforms), ())
+        self._transforms, self._outputs = self.recipe._prepared(self.source, self.mode)
         buckets = self.recipe._buckets(self.source, self.mode)
         self._plan = _make_plan(self.source, buckets, options)
         planned = None if self.recipe.use_fake_data else self._plan.num_steps

@@ -81,6 +81,14 @@ class Recipe(Settings, abc.ABC):
     def _kept(self) -> tuple[str, ...]:
         return self.keep
 
+    def _prepared(self, source: Source, mode: Mode) -> tuple[list[Transform], tuple[str, ...]]:
+        """The steps and the patterns of all the batch's keys, once the recipe and each step have accepted `source`."""
+        steps = self.transforms(mode)
+        self._check(source, mode)
+        for number, step in enumerate(steps):
+            step.check(source, steps[:number])
+        return steps, (*self._outputs(mode), *(key for step in steps for key in step.outputs()))
+
     def validate(self) -> None:
         super().validate()
         for mode in MODES:

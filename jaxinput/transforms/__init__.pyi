@@ -6,6 +6,9 @@ from .base import Combine as Combine
 from .base import Render as Render
 from .batch_steps import GlobalMeans as GlobalMeans
 from .batch_steps import Layout as Layout
+from .blending import CutMix as CutMix
+from .blending import MixUp as MixUp
+from .blending import SoftLabels as SoftLabels
 from .canvas_resizes import FitInside as FitInside
 from .canvas_resizes import FitShortLong as FitShortLong
 from .canvas_resizes import ShortSideCrop as ShortSideCrop
@@ -14,6 +17,7 @@ from .class_map import MapClasses as MapClasses
 from .classification import RequireLabel as RequireLabel
 from .classification import ToBGR as ToBGR
 from .colour_jitter import ColorJitter as ColorJitter
+from .copy_paste import CopyPaste as CopyPaste
 from .crops import RandomResizedCrop as RandomResizedCrop
 from .crops import ResizedCenterCrop as ResizedCenterCrop
 from .decode import Decode as Decode
@@ -31,6 +35,7 @@ from .instances import GroundTruth as GroundTruth
 from .instances import PadInstances as PadInstances
 from .labels import ImageMasks as ImageMasks
 from .labels import LabelAnchors as LabelAnchors
+from .mosaic import Mosaic as Mosaic
 from .policies import AugMix as AugMix
 from .policies import AutoAugment as AutoAugment
 from .policies import GridMask as GridMask

@@ -20,8 +20,7 @@ def option(name):
 
 def run_everywhere(command, homes):
     processes = [
-        subprocess.Popen(command, cwd=home, env={**os.environ, "HOME": home}, start_new_session=True)
-        for home in homes
+        subprocess.Popen(command, cwd=home, env={**os.environ, "HOME": home}, start_new_session=True) for home in homes
     ]
     return max(abs(process.wait()) for process in processes)
 

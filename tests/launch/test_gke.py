@@ -71,9 +71,7 @@ def test_spot_restarts_and_the_mount(cluster):
     assert pod["spec"]["nodeSelector"]["cloud.google.com/gke-spot"] == "true"
     assert pod["spec"]["serviceAccountName"] == "trainer"
     volumes = {volume["name"]: volume for volume in pod["spec"]["volumes"]}
-    mounts = {
-        each["mountPath"]: volumes[each["name"]] for each in pod["spec"]["containers"][0]["volumeMounts"]
-    }
+    mounts = {each["mountPath"]: volumes[each["name"]] for each in pod["spec"]["containers"][0]["volumeMounts"]}
     assert mounts["/my data"]["csi"]["volumeAttributes"]["bucketName"] == "my-data"
     assert "file-cache:max-size-mb:9000" in mounts["/my data"]["csi"]["volumeAttributes"]["mountOptions"]
 

@@ -31,9 +31,7 @@ def start_lingering(cluster):
 
 
 def test_every_worker_gets_the_exact_arguments_and_variables(cluster):
-    result = cluster.run(
-        *POD, "--project", "p", "--env", "NOTE=" + " ".join(AWKWARD), "--", *REPORTER, *AWKWARD
-    )
+    result = cluster.run(*POD, "--project", "p", "--env", "NOTE=" + " ".join(AWKWARD), "--", *REPORTER, *AWKWARD)
     assert result.returncode == 0, result.stderr
     for arguments, environment in cluster.seen():
         assert arguments == AWKWARD
@@ -63,17 +61,13 @@ def test_a_preempted_slice_is_replaced_and_prepared_again(cluster):
     assert result.returncode == 0, result.stderr
     assert verbs(cluster) == "list create list list list ssh ssh ssh list list delete create list ssh ssh"
     assert logs(cluster) == ["setup run setup run"] * 2
-    assert {"--spot", "--node-id=pod", "--accelerator-type=v5litepod-8"} <= set(
-        cluster.calls("gcloud")[1]["words"]
-    )
+    assert {"--spot", "--node-id=pod", "--accelerator-type=v5litepod-8"} <= set(cluster.calls("gcloud")[1]["words"])
     assert "billed until you delete it" in result.stderr
 
 
 def test_a_crash_restarts_on_the_same_slice(cluster):
     set_states(cluster, "ACTIVE")
-    assert (
-        cluster.run(*SPOT, "--restarts", 1, "--setup", "echo setup >>log", "--", *FAILS_ONCE).returncode == 0
-    )
+    assert cluster.run(*SPOT, "--restarts", 1, "--setup", "echo setup >>log", "--", *FAILS_ONCE).returncode == 0
     assert logs(cluster) == ["setup run run"] * 2
     assert "delete" not in verbs(cluster)
 
@@ -129,9 +123,7 @@ def test_every_script_passes_shellcheck(cluster):
     # The dry run quotes the workers' scripts, whose variables must indeed not expand here.
     shellcheck(cluster.run(*options, "--dry-run", "--", "python", "a b").stdout, "sh", exclude="SC2016")
     cluster.run(*options, "--", *FAILS_ONCE)
-    commands = [
-        word for call in cluster.calls("gcloud") for word in call["words"] if word.startswith("--command=")
-    ]
+    commands = [word for call in cluster.calls("gcloud") for word in call["words"] if word.startswith("--command=")]
     assert len(commands) == 5
     for command in commands:
         shellcheck(shlex.split(command)[-1], "bash")
