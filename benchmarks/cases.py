@@ -4,10 +4,12 @@ import io
 import logging
 import os
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import psutil
 from PIL import Image
 
 import jaxinput
@@ -26,7 +28,23 @@ def timer(preset: str, source: Any, **settings: Any) -> Timer:
     made = loader(preset, source, **settings)
     for step in range(len(source) // BATCH + 1 if "cache" in settings else 1):
         made.batch_at(step)
-    return lambda seconds: rates.loader_rate(made, seconds)
+    batches = iter(made)
+
+    def timed(seconds: float) -> float:
+        rate = rates.loader_rate(batches, seconds)
+        wait_until_idle()  # Its buffers fill, and then it rests until its next round.
+        return rate
+
+    return timed
+
+
+def wait_until_idle() -> None:
+    """Returns once this process and its workers have stopped computing."""
+    family = [psutil.Process(), *psutil.Process().children()]
+    before, now = -1.0, 0.0
+    while now - before > 0.03:
+        time.sleep(0.2)
+        before, now = now, sum(sum(process.cpu_times()[:2]) for process in family)
 
 
 def floor(source: Any) -> Timer:

@@ -87,7 +87,7 @@ def resolve(
 def _recipe(name: Any, settings: Mapping[str, Any], *, spelled: bool) -> Recipe:
     if name is None and not spelled:
         raise ConfigError("The config names no recipe. Add `recipe: EfficientDet`, say, or `base: efficientdet_d0`.")
-    names = [other for other in recipes.__all__ if other[0].isupper() and other != "Recipe"]
+    names = [other for other in dir(recipes) if other[0].isupper() and other != "Recipe"]
     kind = PlainList if name is None else getattr(recipes, _pick("There is no recipe", name, names))
     known = [field.name for field in dataclasses.fields(kind) if field.repr]
     for key in settings:
@@ -124,7 +124,7 @@ def _transform(entry: Any, custom: Mapping[str, Any]) -> Any:
         )
     name, settings = (entry, None) if isinstance(entry, str) else next(iter(entry.items()))
     settings = _mapping(settings, f"The settings of {name}")
-    built_in = [other for other in transforms.__all__ if other[0].isupper() and other not in ("Apply", "Combine")]
+    built_in = [other for other in dir(transforms) if other[0].isupper() and other not in ("Apply", "Combine")]
     name = _pick("There is no transform", name, [*custom, *built_in])
     kind = custom[name] if name in custom else getattr(transforms, name)
     try:

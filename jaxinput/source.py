@@ -104,7 +104,7 @@ class Source(abc.ABC):
 
     def instance_classes(self) -> tuple[np.ndarray, np.ndarray]:
         """Two int32 arrays of equal length: the record and the class of every instance (or of every label)."""
-        lists = self._scan(_classes, [])
+        lists: list[list[int]] = self._scan(_classes, [])
         records = np.repeat(np.arange(len(self), dtype=np.int32), [len(classes) for classes in lists])
         return records, np.array([value for classes in lists for value in classes], np.int32)
 

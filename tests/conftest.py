@@ -50,8 +50,9 @@ def coco(shared):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def few_cores():
-    """On a large machine, every loader would start worker processes. Tests that want them ask for them."""
+def few_processes():
+    """Tests that want worker processes ask for them, and all see two cores."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "sched_getaffinity", lambda pid: {0, 1}, raising=False)
+        patch.setattr("jaxinput.loading.stream._LONG_STREAM", float("inf"))
         yield

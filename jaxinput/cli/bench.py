@@ -33,7 +33,8 @@ def command(
     loader = config.loader(data, batch_size)
     floors, speeds = [], []
     for _ in tqdm.trange(rounds, desc="Timing", unit="round", disable=None, leave=False):
-        speeds.append(rates.loader_rate(loader, seconds))
+        with iter(loader) as batches:
+            speeds.append(rates.loader_rate(batches, seconds))
         floors.append(rates.floor_rate(loader.source, seconds))
     speed, floor, cores = statistics.median(speeds), statistics.median(floors), machine.usable_cores()
     scaled = f", scaled up from {rates.MOST_FLOOR_THREADS} threads" * (cores > rates.MOST_FLOOR_THREADS)

@@ -28,7 +28,7 @@ def command(config: ConfigChoice, data: Data | None, batch_size: int | None, ste
     from jaxinput.sources.shapes import write_shapes
 
     # Only the CPU backend reads this, so real accelerators are used as they are.
-    if jax.config.jax_num_cpu_devices < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
+    if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
         jax.config.update("jax_num_cpu_devices", _CPU_DEVICES)
     with tempfile.TemporaryDirectory(prefix="jaxinput-demo-") as folder:
         if data is None and config.resolve(None).data is None:

@@ -83,7 +83,7 @@ class Cache:
             self._table[0] += size
         # An entry is published only once it is whole, so a worker killed here loses nothing but the space.
         with contextlib.suppress(OSError):
-            parts = [_HEADER.pack(len(rest), *pixels.shape[:2]), rest, pixels.reshape(-1).data]
+            parts: list[Any] = [_HEADER.pack(len(rest), *pixels.shape[:2]), rest, pixels.reshape(-1).data]
             if os.pwritev(self.file.descriptor, parts, at) == size:
                 with self._locked():
                     self._table[index + 1] = at

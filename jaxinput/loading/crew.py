@@ -26,6 +26,7 @@ class Crew:
     """Runs units in whichever threads call it. Of more than `threads` callers, the rest may only wait for storage."""
 
     def __init__(self, batcher: Batcher, rows: np.ndarray, memory: mmap.mmap, stride: int, threads: int | None) -> None:
+        _keep_freed_memory()
         self._batcher, self._rows, self._memory, self._stride = batcher, rows, memory, stride
         self._gate = threading.Semaphore(threads) if threads else None
         self._stop = threading.Event()
@@ -55,3 +56,11 @@ class Crew:
     def close(self) -> None:
         """Makes running units end after the row in hand."""
         self._stop.set()
+
+
+def _keep_freed_memory() -> None:
+    """Stops glibc from handing decoded pixels' pages back to the kernel, only to fault them in for the next rows.
+
+    It keeps twice the largest mapped block that it has seen freed, of up to 32 MiB. This one is never touched.
+    """
+    np.empty(31 << 20, np.uint8)

@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
 
-import cloudpickle
 import numpy as np
 from jax.sharding import NamedSharding
 
@@ -69,7 +68,8 @@ class Loader:
         compact: Yield small batches, which `finish` expands on the devices.
         cache: Keep examples in this host's shared memory, "decoded" or "encoded".
         cache_bytes: Its size. By default, half of the available memory.
-        num_workers: Worker processes. 0 means threads only, and None chooses from the machine.
+        num_workers: Worker processes. 0 means threads only. None means one per core, which take over from
+            threads once a stream has run for a second.
         num_threads: Computing threads per process. By default the cores are shared out.
         reads_in_flight: Further threads per host that only wait for storage. By default 64 or more for remote
             data, and otherwise 0.
@@ -212,39 +212,36 @@ class Loader:
     def _open_stream(self, step: int) -> Stream:
         self._learn(step)
         self._check_agreement(step)
-        return Stream(
+        start = functools.partial(
+            Stream,
             self._batcher,
             self._placement.rows,
             self._placement.place,
             range(step, _ENDLESS if self.num_steps is None else self.num_steps),
-            self._sizing(),
+            eager=self._options.num_workers is not None,
             inherited=[self._cache.file.descriptor] if self._cache else [],
             host=host_name(),
             stall_seconds=self._options.stall_seconds,
         )
+        try:
+            return start(self._sizing(self._options.num_workers))
+        except ConfigError as error:  # Too little shared memory.
+            if self._options.num_workers is not None:
+                raise
+            logger.warning("Using threads only, which is slower. %s", error)
+            return start(self._sizing(0))
 
-    def _sizing(self) -> Sizing:
+    def _sizing(self, num_workers: int | None) -> Sizing:
         options, rows = self._options, len(self._placement.rows)
-        choose = functools.partial(
-            Sizing.choose,
+        return Sizing.choose(
             rows=rows,
             batch_bytes=max(schema.nbytes(max(rows, 1)) for schema in self._batcher.schemas.values()),
             remote=self.source.remote,
+            num_workers=num_workers,
             num_threads=options.num_threads,
             reads_in_flight=options.reads_in_flight,
             prefetch_bytes=options.prefetch_bytes,
         )
-        sizing = choose(num_workers=options.num_workers)
-        try:
-            if sizing.workers:
-                cloudpickle.dumps(self._batcher)
-        except Exception as error:
-            problem = f"The source or a step cannot be pickled for worker processes ({error})."
-            if options.num_workers:
-                raise ConfigError(f"{problem} Open files and locks on first use, or pass num_workers=0.") from error
-            logger.warning("%s Using threads only, which is slower on many cores.", problem)
-            return choose(num_workers=0)
-        return sizing
 
     @functools.cached_property
     def _fingerprint(self) -> dict[str, Any]:

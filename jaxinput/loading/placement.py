@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Collection, Mapping
+from typing import cast
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxinput.errors import ConfigError
+from jaxinput.loading.transfer import Transfer, blocks
 from jaxinput.settings import unknown_name
 from jaxinput.transforms.base import Axes, Batch
 
@@ -32,18 +34,15 @@ class Placement:
         if not given or not all(isinstance(each, NamedSharding) and isinstance(each.mesh, Mesh) for each in given):
             raise ConfigError(f"sharding must be a NamedSharding over devices, or a dict of them, not {sharding!r}.")
         self._main = next((self._shardings[key] for key in _MAIN_KEYS if key in self._shardings), given[0])
-        self.mesh, self.batch_size = self._main.mesh, batch_size
+        self.mesh, self.batch_size = cast(Mesh, self._main.mesh), batch_size
         if any(each.mesh != self.mesh for each in given):
             raise ConfigError("The shardings of a batch must share one mesh.")
         held = set()
         for each in given:
             along_rows = self.sharding("", (batch_size,), (*each.spec, None)[:1])
-            held |= {
-                index[0].indices(batch_size)
-                for index in along_rows.addressable_devices_indices_map((batch_size,)).values()
-            }
+            held |= {index[0].indices(batch_size) for index in blocks(along_rows, (batch_size,)).values()}
         self.rows = np.array(sorted({row for span in held for row in range(*span)}), np.int64)
-        self._layouts: dict[tuple[str, tuple[int, ...]], NamedSharding] = {}
+        self._transfers: dict[tuple[object, ...], Transfer] = {}
 
     def check_keys(self, keys: Collection[str]) -> None:
         for key in sorted(self._named - set(keys)):
@@ -78,21 +77,11 @@ class Placement:
 
     def place(self, arrays: Mapping[str, np.ndarray]) -> Batch:
         """Starts the transfer of this host's rows. It needs no other host, so any thread may call it."""
-        return {
-            key: self._place(key, array.copy() if array.nbytes < _SMALL_BYTES else array)
-            for key, array in arrays.items()
-        }
-
-    def _place(self, key: str, array: np.ndarray) -> jax.Array:
-        shape = (self.batch_size, *array.shape[1:])
-        if (key, shape) not in self._layouts:
-            self._layouts[key, shape] = self.sharding(key, shape)
-
-        def block(index: tuple[slice, ...]) -> np.ndarray:
-            start, stop, _ = index[0].indices(self.batch_size)
-            at = self.rows.searchsorted(start)
-            return array[slice(at, at + stop - start), *index[1:]]
-
-        if not len(array):
-            return jax.make_array_from_single_device_arrays(shape, self._layouts[key, shape], [], dtype=array.dtype)
-        return jax.make_array_from_callback(shape, self._layouts[key, shape], block)  # type: ignore[arg-type]
+        batch = {}
+        for key, array in arrays.items():
+            form = key, array.shape, array.dtype
+            if form not in self._transfers:
+                shape = (self.batch_size, *array.shape[1:])
+                self._transfers[form] = Transfer(shape, self.sharding(key, shape), self.rows)
+            batch[key] = self._transfers[form](array.copy() if array.nbytes < _SMALL_BYTES else array)
+        return batch

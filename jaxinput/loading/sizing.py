@@ -5,9 +5,9 @@ from typing import Self
 
 from jaxinput import machine
 
-_THREADS_PER_WORKER = 4  # At which the threads of one process seldom wait for its GIL.
+MOST_THREADS = 16  # That compute in one process. More would only wait for its GIL.
 _WORKER_BYTES = 400 << 20
-_UNIT_BYTES, _UNIT_ROWS = 32 << 20, 256
+_UNIT_BYTES, _UNIT_ROWS = 64 << 20, 256
 _REMOTE_READS = 64
 #: Batches that the program is expected to hold: the one in use, the one before, and one that JAX has yet to release.
 _HELD = 3
@@ -48,11 +48,11 @@ class Sizing:
         """Fills in from the machine whatever is None. `rows` and `batch_bytes` are this host's."""
         cores, memory = machine.usable_cores(), machine.available_memory()
         if num_workers is None:
-            wanted = -(-cores // (num_threads or _THREADS_PER_WORKER))
+            wanted = -(-cores // (num_threads or 1))  # Even two threads lose time to each other over the GIL.
             num_workers = min(wanted, memory // 4 // _WORKER_BYTES)
             num_workers = num_workers if num_workers > 1 else 0
         processes = max(num_workers, 1)
-        threads = num_threads or min(-(-cores // processes), 4 * _THREADS_PER_WORKER)
+        threads = num_threads or min(-(-cores // processes), MOST_THREADS)
         if reads_in_flight is None:
             reads_in_flight = max(_REMOTE_READS, 2 * threads * processes) if remote else 0
         lanes = threads + -(-reads_in_flight // processes)

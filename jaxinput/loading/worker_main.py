@@ -33,6 +33,7 @@ def main(parent: int, job: int, control: int, *lanes: int) -> None:
         threading.Thread(target=_serve, args=(Connection(lane), run), daemon=True).start()
     questions = Connection(control)
     with contextlib.suppress(EOFError, OSError):
+        questions.send([] if crew else [repr(failure.error)])
         while os.getppid() == parent:  # A fork of the parent can keep the connection open after it has gone.
             if questions.poll(1):
                 seconds = questions.recv()

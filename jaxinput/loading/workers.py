@@ -93,6 +93,15 @@ class Workers:
         finally:
             self._idle.put((worker, lane))
 
+    def complaints(self) -> list[str] | None:
+        """Why workers could not start, once all have tried; until then, None. Ask it before anything else."""
+        if not all(process.control.poll() for process in self._processes):
+            return None
+        try:
+            return [complaint for process in self._processes for complaint in process.control.recv()]
+        except (EOFError, OSError):
+            return ["A worker process ended as it started."]
+
     def stalled(self, seconds: float) -> list[str]:
         processes, reports = list(self._processes), []
         for process in processes:

@@ -75,7 +75,7 @@ def profile(loader: Loader, seconds: float) -> Profile:
 
 def diagnose(loader: Loader, cpu: dict[str, float], wait: float, transfer: float) -> tuple[str, str]:
     """The bottleneck and the way out, from the time that each resource needs per example on this host."""
-    sizing, options = loader._sizing(), loader._options
+    sizing, options = loader._sizing(loader._options.num_workers), loader._options
     processes, cores = max(sizing.workers, 1), machine.usable_cores()
     lanes, threads = sizing.lanes * processes, sizing.threads * processes
     computing = sum(cpu.values()) / min(threads, cores)

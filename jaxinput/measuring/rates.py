@@ -1,6 +1,7 @@
 """Examples per second: of a loader, and of decoding alone."""
 
 import itertools
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +9,7 @@ import jax
 
 from jaxinput import machine
 from jaxinput.errors import ConfigError, DataError
-from jaxinput.loading.loader import Loader
+from jaxinput.loading.iterator import LoaderIterator
 from jaxinput.ops import codecs
 from jaxinput.source import Source
 
@@ -16,27 +17,31 @@ from jaxinput.source import Source
 MOST_FLOOR_THREADS = 16
 
 
-def loader_rate(loader: Loader, seconds: float) -> float:
+def loader_rate(batches: LoaderIterator, seconds: float) -> float:
     """Examples per second through to ready `jax.Array`s, in the steady state.
 
-    Timing starts only after every buffer has been filled and drained once, so nothing built earlier counts.
+    Timing starts once any workers have taken over, and then only after more batches than can be built ahead.
     """
-    with iter(loader) as batches:
-        jax.block_until_ready(next(batches))
-        sizing = loader._sizing()
-        warm_up = 2 * (sizing.filling + sizing.lendable)
-        if loader.num_steps is not None:
-            warm_up = min(warm_up, loader.num_steps // 4)
-        for batch in itertools.islice(batches, warm_up):
-            jax.block_until_ready(batch)
-        first, start = batches.step, time.perf_counter()
-        for batch in batches:
-            jax.block_until_ready(batch)
-            if time.perf_counter() - start >= seconds:
-                break
-        if batches.step == first:
-            raise ConfigError("The stream ends too soon to be timed. Use a smaller batch size, or training mode.")
-        return (batches.step - first) * loader.global_batch_size / (time.perf_counter() - start)
+    loader = batches._loader
+    # A stream that ends keeps most of itself for the timing.
+    warm_up_ends = math.inf if loader.num_steps is None else batches.step + (loader.num_steps - batches.step) // 4
+    settled_batches = 0
+    for batch in batches:
+        jax.block_until_ready(batch)
+        if batches._running is None or batches.step >= warm_up_ends:
+            break
+        stream = batches._running[0]
+        settled_batches += stream.settled
+        if settled_batches > 2 * (stream.sizing.filling + stream.sizing.ready):
+            break
+    first, start = batches.step, time.perf_counter()
+    for batch in batches:
+        jax.block_until_ready(batch)
+        if time.perf_counter() - start >= seconds:
+            break
+    if batches.step == first:
+        raise ConfigError("The stream ends too soon to be timed. Use a smaller batch size, or training mode.")
+    return (batches.step - first) * loader.global_batch_size / (time.perf_counter() - start)
 
 
 def floor_rate(source: Source, seconds: float) -> float:

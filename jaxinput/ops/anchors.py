@@ -40,7 +40,7 @@ class Anchors:
 
     def _index_grids(self, shape_major: bool) -> None:
         """Describes each shape of each level as a grid, whose rows share their y and columns their x."""
-        grids, edges, areas, at = [], [], [], 0
+        grids, edges, sizes, at = [], [], [], 0
         for level, (rows, columns, shapes) in self.level_shapes.items():
             for shape in range(shapes):
                 first = self.level_starts[level] + shape * (rows * columns if shape_major else 1)
@@ -49,10 +49,12 @@ class Anchors:
                 x = self.boxes[first + across * np.arange(columns)][:, [1, 3]]
                 grids.append((first, across, rows, columns, at))
                 edges += [y, x]
-                areas.append(float(np.diff(y).min()) * float(np.diff(x).min()))
+                heights, widths = np.diff(y).astype(np.float64), np.diff(x).astype(np.float64)
+                sizes.append((heights.max(), widths.max(), heights.min() * widths.min()))
                 at += rows + columns
-        #: For the matcher: (first anchor, step per column, rows, columns, first edge), the edges, the least areas.
-        self.grids = np.array(grids, np.int64), np.ascontiguousarray(np.concatenate(edges)), np.array(areas)
+        #: For the matcher: (first anchor, step per column, rows, columns, first edge), the edges, and
+        #: (greatest height, greatest width, least area).
+        self.grids = np.array(grids, np.int64), np.ascontiguousarray(np.concatenate(edges)), np.array(sizes)
 
 
 @functools.lru_cache(maxsize=16)

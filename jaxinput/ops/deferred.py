@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
 from jaxinput.ops import simd
-from jaxinput.ops.jit import kernel
+from jaxinput.ops.jit import kernel, small_kernel
 
 #: Rebuilds one field of a whole batch from compact parts. Pure, and works on NumPy and JAX arrays alike.
 Expander = Callable[[Mapping[str, Any]], Any]
@@ -53,10 +53,19 @@ class Deferred(abc.ABC):
         return changed
 
 
+def widening(key: str, dtype: np.dtype) -> Expander:
+    """The expander of a field that merely travels in a narrower dtype."""
+    return functools.partial(_widened, key, dtype)
+
+
+def _widened(key: str, dtype: np.dtype, parts: Mapping[str, Any]) -> Any:
+    return parts[key].astype(dtype)
+
+
 class Padded(Deferred):
     """At most `length` rows of `values`, followed by rows of `fill`."""
 
-    def __init__(self, values: np.ndarray | Deferred, length: int, fill: ArrayLike) -> None:
+    def __init__(self, values: np.ndarray | Deferred, length: int, fill: Any) -> None:
         self.values, self.fill = values, fill
         self.shape, self.dtype = (length, *values.shape[1:]), values.dtype
 
@@ -86,11 +95,13 @@ class Scatter(Deferred):
         self.fill, self.index, self.values, self.start = fill, index, values, start
 
     def write(self, out: np.ndarray) -> None:
-        values = self.values.astype(self.dtype, copy=False).view(np.uint8)
-        _scatter(out.reshape(-1).view(np.uint8), _pattern(self.fill, self.dtype), self.index, values, self.start)
+        values = self.values if self.values.dtype is self.dtype else self.values.astype(self.dtype)
+        scatter = _scatter if out.nbytes > _LARGE else _scatter_briefly
+        scatter(out.ravel().view(_BYTE), _pattern(self.fill, self.dtype), self.index, values.view(_BYTE), self.start)
 
 
-_LARGE = 1 << 16
+_LARGE = 1 << 20  # Bytes that take long enough to fill for another thread to gain from the GIL.
+_BYTE = np.dtype(np.uint8)
 _NO_ROWS, _NO_VALUES = np.zeros(0, np.int32), np.zeros((0, 1), np.uint8)
 
 
@@ -100,10 +111,15 @@ def _pattern(fill: Any, dtype: np.dtype) -> np.ndarray:
     return np.full(128 // dtype.itemsize, fill, dtype).view(np.uint8)
 
 
+@small_kernel
+def _scatter_briefly(out: np.ndarray, pattern: np.ndarray, index: np.ndarray, values: np.ndarray, start: int) -> None:
+    _scatter(out, pattern, index, values, start)
+
+
 @kernel
 def _scatter(out: np.ndarray, pattern: np.ndarray, index: np.ndarray, values: np.ndarray, start: int) -> None:
     """Works on bytes, and so serves every dtype. The fill bypasses the cache."""
-    head = min(-np.int64(out.ctypes.data) % 64, len(out))
+    head = min(simd.to_boundary(out), len(out))
     tail = head + (len(out) - head) // 64 * 64
     for at in range(head):
         out[at] = pattern[at]

@@ -11,7 +11,7 @@ Ties are decided by float32 rounding, so the IoU below keeps the references' ord
 import numpy as np
 
 from jaxinput.ops.anchors import Anchors
-from jaxinput.ops.jit import kernel
+from jaxinput.ops.jit import inner_kernel, kernel
 
 BACKGROUND, IGNORED = -1, -2
 _MARGIN = 1 - 1e-4  # Far wider than the rounding error of an IoU.
@@ -35,7 +35,7 @@ def _match(
     boxes: np.ndarray,
     grids: np.ndarray,
     edges: np.ndarray,
-    least_areas: np.ndarray,
+    sizes: np.ndarray,
     num_anchors: int,
     low: np.float32,
     high: np.float32,
@@ -47,36 +47,38 @@ def _match(
     count = 0
     claims = np.zeros(len(boxes), np.int64)
     overlap = np.empty(len(edges), np.float32)
-    peaks = np.empty((len(grids), 2), np.float32)
+    bounds = np.empty(len(grids))
 
     for n in range(len(boxes)):
         ymin, xmin, ymax, xmax = boxes[n, 0], boxes[n, 1], boxes[n, 2], boxes[n, 3]
         area = (ymax - ymin) * (xmax - xmin)
 
-        # An intersection is a row's overlap times a column's. Each grid's largest gives an IoU that the box
-        # really reaches, so anchors below both that and the lower threshold cannot matter.
-        reached = np.float32(0)
+        # Sizes alone bound a grid's IoU. The grid of the highest bound goes first, so that `best` is soon high,
+        # and anchors below both that and the lower threshold cannot matter.
         for g in range(len(grids)):
-            rows, columns, at = grids[g, 2], grids[g, 3], grids[g, 4]
+            most = min(np.float64(ymax - ymin), sizes[g, 0]) * min(np.float64(xmax - xmin), sizes[g, 1])
+            bounds[g] = most / (area + sizes[g, 2] - most)
+        likeliest, best = bounds.argmax(), np.float32(0)
+        for turn in range(len(grids)):
+            g = (likeliest + turn) % len(grids)
+            if bounds[g] < min(best, low) * _MARGIN:
+                continue
+            # An intersection is a row's overlap times a column's, and the largest gives an IoU that is reached.
+            first, across, rows, columns, at = grids[g, 0], grids[g, 1], grids[g, 2], grids[g, 3], grids[g, 4]
             i = _overlaps(edges, at, at + rows, ymin, ymax, overlap)
             j = _overlaps(edges, at + rows, at + rows + columns, xmin, xmax, overlap)
-            peaks[g, 0], peaks[g, 1] = overlap[i], overlap[j]
-            reached = max(reached, _iou(edges, overlap, i, j, area))
-        bar = np.float64(min(reached, low))
-
-        best = np.float32(0)
-        for g in range(len(grids)):
-            first, across, rows, columns, at = grids[g, 0], grids[g, 1], grids[g, 2], grids[g, 3], grids[g, 4]
-            needed = max(bar * (area + least_areas[g]) / (1 + bar) * _MARGIN, 1e-45)
-            if not peaks[g, 0] * peaks[g, 1] >= needed:
+            tallest, widest = overlap[i], overlap[j]
+            bar = np.float64(min(max(best, _iou(edges, overlap, i, j, area)), low))
+            needed = max(bar * (area + sizes[g, 2]) / (1 + bar) * _MARGIN, 1e-45)
+            if not tallest * widest >= needed:
                 continue
             start, stop = at + rows, at + rows + columns
-            while overlap[start] * peaks[g, 0] < needed:
+            while overlap[start] * tallest < needed:
                 start += 1
-            while overlap[stop - 1] * peaks[g, 0] < needed:
+            while overlap[stop - 1] * tallest < needed:
                 stop -= 1
             for i in range(at, at + rows):
-                if overlap[i] * peaks[g, 1] < needed:
+                if overlap[i] * widest < needed:
                     continue
                 for j in range(start, stop):
                     iou = _iou(edges, overlap, i, j, area)
@@ -101,7 +103,7 @@ def _match(
     return index[:count].copy(), owner[:count].copy()
 
 
-@kernel
+@inner_kernel
 def _overlaps(edges: np.ndarray, start: int, stop: int, low: np.float32, high: np.float32, out: np.ndarray) -> int:
     """Writes how far [low, high] overlaps each of `edges[start:stop]`, and returns the place of the largest."""
     part, lengths = edges[start:stop], out[start:stop]
@@ -115,7 +117,7 @@ def _overlaps(edges: np.ndarray, start: int, stop: int, low: np.float32, high: n
     return start + place
 
 
-@kernel
+@inner_kernel
 def _iou(edges: np.ndarray, overlap: np.ndarray, i: int, j: int, area: np.float32) -> np.float32:
     shared = overlap[i] * overlap[j]
     if shared == 0:

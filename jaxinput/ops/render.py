@@ -152,7 +152,7 @@ def _draw(
         line, previous, target = lines[y % 2], finished[1 - y % 2], out[max(y - 1, 0), begin : end if y else begin]
         sent = 0
         if taps == 2:
-            at = head = -np.int64(target.ctypes.data) % 64
+            at = head = simd.to_boundary(target)
             coming = min(y + 1, len(index) - 1)
             upper, lower = pixels[index[coming, 0], first:], pixels[index[coming, 1], first:]
             for chunk in range(len(offsets) // _CHUNK):
@@ -245,7 +245,7 @@ def _convert(line: np.ndarray, out: np.ndarray, kind: int) -> None:
 @inner_kernel
 def _send(source: np.ndarray, out: np.ndarray, sent: int, stream: bool) -> None:
     """Fills the bytes `out`, but for the first `sent` after its first 64-byte boundary."""
-    head = min(-np.int64(out.ctypes.data) % 64, len(out)) if stream else len(out)
+    head = min(simd.to_boundary(out), len(out)) if stream else len(out)
     tail = head + (len(out) - head) // 64 * 64
     for x in range(head):
         out[x] = source[x]

@@ -6,9 +6,9 @@ Numba does not notice a change here when it loads a cached kernel: delete `__pyc
 from typing import Any
 
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
+from numba import extending, types
 
+intrinsic: Any = extending.intrinsic  # Its first parameter is Numba's, and callers leave it out.
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 _PIXEL = ir.VectorType(_FLOAT, 4)
 _LINE = ir.VectorType(ir.IntType(64), 8)
@@ -110,6 +110,17 @@ def interpolate_two(_: Any, line: Any, at: Any, share: Any, out: Any, x: Any, sc
             builder.store(builder.shuffle_vector(value, value, _lanes(4 * n, 4)), target, align=1)
 
     return types.void(line, at, share, out, types.intp, _QUAD, _QUAD), emit
+
+
+@intrinsic
+def to_boundary(_: Any, array: Any) -> Any:
+    """The bytes from the start of `array` to the next 64-byte boundary."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = builder.ptrtoint(context.make_array(array)(context, builder, args[0]).data, ir.IntType(64))
+        return builder.and_(builder.neg(address), address.type(63))
+
+    return types.int64(array), emit
 
 
 @intrinsic

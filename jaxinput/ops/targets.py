@@ -20,7 +20,7 @@ class Assignment(NamedTuple):
     anchors: Anchors
     boxes: np.ndarray  # float32 [N, 4]
     classes: np.ndarray  # int32 [N]
-    index: np.ndarray  # int32 [P]
+    index: np.ndarray  # type: ignore[assignment]  # int32 [P]
     owner: np.ndarray  # int32 [P]
 
 

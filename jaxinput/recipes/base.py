@@ -13,6 +13,7 @@ from jaxinput.errors import ConfigError
 from jaxinput.settings import FloatName, Settings, convert, unknown_name
 from jaxinput.source import Source
 from jaxinput.transforms.base import Combine, Transform
+from jaxinput.transforms.decode import Decode
 from jaxinput.transforms.user import as_transform
 
 Mode = Literal["train", "eval", "predict"]
@@ -107,6 +108,8 @@ class Recipe(Settings, abc.ABC):
                 start = len(steps) if target is None else names.index(target) + (action == "after")
                 stop = start + (action == "replace")
             steps[start:stop] = _named(new, names[:start] + names[stop:])
+        if any(step.needs_masks for step in steps):
+            return [dataclasses.replace(step, masks=True) if isinstance(step, Decode) else step for step in steps]
         return steps
 
     def insert(

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import grain
 import numpy as np
@@ -29,6 +29,9 @@ class Transform(Settings):
 
     name: str
     until_step: Natural | None = None
+
+    #: Whether a recipe's `Decode` must keep the masks for this step.
+    needs_masks: ClassVar[bool] = False
 
     def check(self, source: Source, earlier: Sequence["Transform"]) -> None:
         """Raises `ConfigError` if this step cannot work on `source` after the `earlier` steps."""

@@ -152,7 +152,7 @@ def with_instance_field(example: Example, key: str, values: Any) -> Example:
 def _typed(example: Example, key: str, dtype: Any) -> np.ndarray:
     values = require(example, key, "A detector")
     try:
-        return np.require(values, dtype, "CW") if type(values) is not np.ndarray else values.astype(dtype, "C")
+        return np.array(values, dtype, order="C")
     except (TypeError, ValueError) as error:
         raise DataError(f"{key!r} is not an array of numbers: {error}") from None
 

@@ -12,7 +12,7 @@ from jaxinput.example import Example, require
 from jaxinput.ops import matching
 from jaxinput.ops.anchors import Anchors, pyramid_anchors
 from jaxinput.ops.box_coding import BoxCoder
-from jaxinput.ops.deferred import Deferred, Expander, Padded
+from jaxinput.ops.deferred import Deferred, Expander, Padded, widening
 from jaxinput.ops.masks import DeferredMasks
 from jaxinput.ops.targets import Assignment, BoxTargets, ClassTargets, Weights, level_targets
 from jaxinput.settings import Count, Positive, Settings, Threshold
@@ -158,8 +158,4 @@ class _MaskTable(Padded):
         return {key: self.astype(np.uint8)}
 
     def expander(self, key: str) -> Expander:
-        return functools.partial(_widened, key, self.dtype)
-
-
-def _widened(key: str, dtype: np.dtype, parts: Any) -> Any:
-    return parts[key].astype(dtype)
+        return widening(key, self.dtype)

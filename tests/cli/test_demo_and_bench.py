@@ -35,7 +35,19 @@ def test_the_demo_takes_a_config_and_data(data):
 
 
 def test_bench_prints_the_floor_the_stages_and_the_cores(data):
-    code, output = run("bench", "--data", data, "--seconds", "0.01", "--set", "image_size=64", "--target", "4600")
+    code, output = run(
+        "bench",
+        "--data",
+        data,
+        "--seconds",
+        "0.01",
+        "--set",
+        "image_size=64",
+        "--set",
+        "num_workers=0",
+        "--target",
+        "4600",
+    )
     assert code == 0
     for part in ("of the floor", "decode floor", "label_anchors", "transfer", "Bottleneck: ", "4,600 images/s would"):
         assert part in output
@@ -61,7 +73,7 @@ def test_a_failure_is_one_message(data, arguments, message):
 @pytest.mark.parametrize(
     ("cpu", "wait", "transfer", "bottleneck", "advice"),
     [
-        ({"decode": 2.0}, 50.0, 0.1, "storage", "reads_in_flight=69"),
+        ({"decode": 2.0}, 50.0, 0.1, "storage", "reads_in_flight=70"),
         ({"decode": 2.0}, 0.0, 5.0, "transfer", "compact=True"),
         ({"decode": 2.0}, 0.0, 0.1, "decoding", 'cache="decoded"'),
         ({"decode": 2.0, "write": 3.0}, 0.0, 0.1, "rendering into the batch", "compact=True"),

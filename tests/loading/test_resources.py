@@ -4,11 +4,13 @@ import gc
 import itertools
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
 import textwrap
 import threading
+import time
 from pathlib import Path
 
 import jax
@@ -20,9 +22,9 @@ from hypothesis import strategies as st
 
 import jaxinput
 from jaxinput import ConfigError, DataError, machine, recipes
-from jaxinput.loading import memory
+from jaxinput.loading import memory, stream, transfer
 from jaxinput.loading.sizing import Sizing
-from tests.loading.numbered import Numbers, column, numbers, widen
+from tests.loading.numbered import Numbers, numbers, widen
 from tests.promises import assert_same
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -104,20 +106,58 @@ def test_a_workers_error_arrives_with_its_record():
         list(numbers(Numbers(37, bad=[20]), mode="eval", num_workers=1))
 
 
+def until_settled(iterator):
+    """Checks every batch until the work is where it will stay and a few after; gives the processes that did it."""
+    reference, makers, settled = numbers(steps=[widen]), [], 0
+    while settled < 12:
+        batch = next(iterator)
+        makers.append(int(batch.pop("pid")[0]))
+        assert_same(batch, reference.batch_at(iterator.step - 1, local=True))
+        settled += iterator._running[0].settled
+        time.sleep(0.02)
+    return makers
+
+
+def sign(example):
+    return {**example, "pid": os.getpid()}
+
+
+def test_by_default_threads_begin_and_workers_take_over(monkeypatch):
+    monkeypatch.setattr(stream, "_LONG_STREAM", 0)
+    with iter(numbers(steps=[widen, sign], num_workers=None)) as iterator:
+        makers = until_settled(iterator)
+    assert makers[0] == os.getpid() != makers[-1]
+    assert not psutil.pid_exists(makers[-1])
+
+
 def test_an_unpicklable_source_is_refused_for_workers_or_left_to_threads(monkeypatch, caplog):
-    source = Numbers(8)
+    source = Numbers(37)
     source.lock = threading.Lock()
     with pytest.raises(ConfigError, match="num_workers=0"):
-        list(numbers(source, mode="eval", num_workers=1))
-    monkeypatch.setattr(machine, "usable_cores", lambda: 8)
-    assert column(numbers(source, mode="eval", num_workers=None)) == list(range(8))
+        next(iter(numbers(source, num_workers=1)))
+    monkeypatch.setattr(stream, "_LONG_STREAM", 0)
+    with iter(numbers(source, [widen, sign], num_workers=None)) as iterator:
+        assert set(until_settled(iterator)) == {os.getpid()}
     assert "threads only" in caplog.text
 
 
-def test_too_little_shared_memory_is_found_at_the_start(monkeypatch):
+def test_too_little_shared_memory_is_found_at_the_start(monkeypatch, caplog):
     monkeypatch.setattr(memory, "shared_space", lambda: 1 << 20)
-    with pytest.raises(ConfigError, match=r"has 1 MiB free, but the workers' batch buffers need \d+ MiB"):
+    message = r"has 1 MiB free, but the workers' batch buffers need \d+ MiB"
+    with pytest.raises(ConfigError, match=message):
         next(iter(numbers(steps=[widen], num_workers=1)))
+    next(iter(numbers(steps=[widen], num_workers=None)))
+    assert re.search(f"threads only.*{message}", caplog.text)
+
+
+def test_transfers_take_the_short_way_and_survive_without_it(monkeypatch):
+    loader = numbers(steps=[widen])
+    expected = loader.batch_at(0)
+    with monkeypatch.context() as patch:
+        patch.delattr(jax, "device_put")
+        assert_same(loader.batch_at(0), expected)
+    monkeypatch.setattr(transfer, "_PRIVATE", "jax._src.gone")
+    assert_same(loader.batch_at(0), expected)
 
 
 SCRIPT = """
