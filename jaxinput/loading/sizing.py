@@ -48,8 +48,9 @@ class Sizing:
         """Fills in from the machine whatever is None. `rows` and `batch_bytes` are this host's."""
         cores, memory = machine.usable_cores(), machine.available_memory()
         if num_workers is None:
-            wanted = -(-cores // (num_threads or 1))  # Even two threads lose time to each other over the GIL.
-            num_workers = min(wanted, memory // 4 // _WORKER_BYTES)
+            # Even two threads lose time to each other over the GIL, so a worker has one unless memory is short.
+            affordable = max(memory // 4 // _WORKER_BYTES, 1)
+            num_workers = min(-(-cores // (num_threads or -(-cores // affordable))), affordable)
             num_workers = num_workers if num_workers > 1 else 0
         processes = max(num_workers, 1)
         threads = num_threads or min(-(-cores // processes), MOST_THREADS)

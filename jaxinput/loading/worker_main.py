@@ -70,7 +70,3 @@ def _exit(code: int) -> NoReturn:
     with contextlib.suppress(OSError):
         sys.stdout.flush()
     os._exit(code)
-
-
-if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))

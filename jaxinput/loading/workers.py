@@ -8,6 +8,7 @@ import contextlib
 import os
 import pickle
 import queue
+import resource
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,14 @@ from jaxinput.loading.batcher import Outcome
 from jaxinput.loading.crew import Unit
 
 _MOST_TRIES = 6
+# Grain imports Orbax if it can, which a worker would pay for in time and memory, and never use.
+_PROGRAM = """
+import sys
+sys.modules["orbax"] = None
+from jaxinput.loading.worker_main import main
+del sys.modules["orbax"]
+main(*map(int, sys.argv[1:]))
+"""
 # Workers compute with no JAX backend, and their threads leave no cores for those of numerical libraries.
 _ENVIRONMENT = {
     "JAX_PLATFORMS": "cpu",
@@ -40,8 +49,8 @@ class _Process:
             [
                 sys.executable,
                 "-P",
-                "-m",
-                "jaxinput.loading.worker_main",
+                "-c",
+                _PROGRAM,
                 *map(str, (os.getpid(), job, *theirs)),
             ],
             stdin=subprocess.DEVNULL,
@@ -62,6 +71,7 @@ class Workers:
 
     def __init__(self, job: bytes, inherited: Sequence[int], *, count: int, lanes: int) -> None:
         """`job` is what `worker_main` unpickles, and `inherited` are the descriptors that it names."""
+        _allow_descriptors(2 * count * (lanes + 1))
         self._job = tempfile.TemporaryFile()  # noqa: SIM115
         self._job.write(job)
         self._job.flush()
@@ -136,3 +146,11 @@ class Workers:
                 logger.warning("Worker process %d ended with exit code %d. Starting another.", dead.popen.pid, code)
                 self._processes[worker] = _Process(*self._arguments)
             return code
+
+
+def _allow_descriptors(count: int) -> None:
+    """Raises the usual limit of 1,024 open files, which a large host's connections would use up."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if count > 256 and 0 < soft < count + 1024:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (count + 1024 if hard < 0 else min(count + 1024, hard), hard))
