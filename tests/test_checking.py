@@ -1,10 +1,13 @@
 import json
+import os
 
 import numpy as np
+import psutil
 import pytest
 from click.testing import CliRunner
 
 from jaxinput import recipes
+from jaxinput.checking.parallel import map_indices
 from jaxinput.checking.report import ClassCount, Spread
 from jaxinput.checking.scan import check
 from jaxinput.cli.main import main
@@ -116,6 +119,25 @@ def test_exactly_the_corrupt_records_of_many_are_named():
     assert [each.index for each in report.findings] == corrupt
 
 
+def test_worker_processes_give_the_same_report(flawed):
+    source, recipe = open_source(flawed), recipes.EfficientDet(**SMALL, max_instances_per_image=1)
+    assert check(source, recipe, num_workers=1) == check(source, recipe, num_workers=0)
+
+
+def test_workers_cover_each_index_once_and_none_outlives_a_failure():
+    def run_with(function):
+        return list(map_indices(function, 101, remote=False, num_workers=2))
+
+    before = set(psutil.Process().children())
+    indices, processes = zip(*run_with(lambda index: (index, os.getpid())), strict=True)
+    assert sorted(indices) == list(range(101)) and len(set(processes) - {os.getpid()}) == 2
+    with pytest.raises(ZeroDivisionError):
+        run_with(lambda index: 1 // (index - 70))
+    with pytest.raises(ChildProcessError, match="exit code 3"):
+        run_with(lambda index: index == 70 and os._exit(3))
+    assert set(psutil.Process().children()) <= before
+
+
 def test_the_command_prints_a_report_and_fails(flawed):
     result = run("--data", flawed)
     assert result.exit_code == 1 and result.stdout.endswith("Training would fail on 3 of 13 records.\n")
@@ -133,6 +155,15 @@ def test_a_dataset_that_does_not_open_is_json_too(tmp_path):
     result = run("--data", tmp_path / "lost", "--json")
     assert result.exit_code == 1 and "does not exist" in json.loads(result.stdout)["error"]
     assert run().exit_code == 2
+
+
+def test_advice_comes_in_the_command_lines_spelling_and_works(tmp_path):
+    labels = coco([image(height=7)], [annotation(category_id=0)])
+    data = ("--data", write(tmp_path, {"labels.json": labels, "a.jpg": picture()}))
+    assert run(*data).output.endswith("--source-option class_offset=1\n")
+    data += ("--source-option", "class_offset=1")
+    assert "check_sizes=False" in run(*data).output
+    assert run(*data, "--source-option", "check_sizes=False").exit_code == 0
 
 
 def test_real_data_passes(shared):

@@ -24,14 +24,17 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 @data_options(required=False)
 @click.option("--all", "everything", is_flag=True, help="List every warning and class, not only the first few.")
 @click.option("--json", "as_json", is_flag=True, help="Print the whole report as JSON.")
-def command(config: ConfigChoice | None, data: Data | None, everything: bool, as_json: bool) -> None:
+@click.option("--num-workers", type=click.IntRange(min=0), help="Worker processes; by default, as the machine allows.")
+def command(
+    config: ConfigChoice | None, data: Data | None, everything: bool, as_json: bool, num_workers: int | None
+) -> None:
     """Read a whole dataset and list its problems.
 
     With a CONFIG, a preset or a YAML file, each record also goes through that recipe. The exit code is 1 if
     training would fail, and otherwise 0.
     """
     try:
-        report = _check(config, data)
+        report = _check(config, data, num_workers)
     except (DataError, ConfigError, OSError) as error:
         if as_json:
             click.echo(json.dumps({"version": VERSION, "would_fail": True, "error": str(error)}))
@@ -45,16 +48,16 @@ def command(config: ConfigChoice | None, data: Data | None, everything: bool, as
     sys.exit(1 if report.would_fail else 0)
 
 
-def _check(config: ConfigChoice | None, data: Data | None) -> Report:
+def _check(config: ConfigChoice | None, data: Data | None, num_workers: int | None) -> Report:
     from jaxinput.checking.scan import check  # It imports JAX, which `--help` need not wait for.
 
     if config is not None:
         resolved = config.resolve(data)
         options = {key: value for key, value in resolved.loader_options.items() if key in ("mode", "on_error")}
-        return check(resolved.open_source(), resolved.recipe, **options)
+        return check(resolved.open_source(), resolved.recipe, num_workers=num_workers, **options)
     if data is None:
         raise click.UsageError("Give --data PATH, or a CONFIG that names its data.")
-    return check(data.open())
+    return check(data.open(), num_workers=num_workers)
 
 
 def _statistics(report: Report, everything: bool) -> Iterator[str]:

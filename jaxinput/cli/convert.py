@@ -5,6 +5,8 @@ import re
 import click
 
 from jaxinput.cli.options import Data, data_options
+from jaxinput.errors import ConfigError
+from jaxinput.sources import storage as paths
 from jaxinput.sources.conversion import convert
 
 
@@ -20,12 +22,7 @@ def _part(context: click.Context, parameter: click.Parameter, text: str) -> tupl
 @click.option("--output", "--out", "-o", required=True, metavar="DIR", help="The folder or URL to write.")
 @click.option("--num-shards", type=click.IntRange(min=1), help="By default one for every 2,048 records.")
 @click.option("--part", default="0/1", metavar="I/N", callback=_part, help="Be machine I of N, from 0.")
-@click.option(
-    "--on-error",
-    type=click.Choice(["raise", "skip"]),
-    default="raise",
-    help="Whether to stop at a bad record.",
-)
+@click.option("--on-error", type=click.Choice(["raise", "skip"]), default="raise", help="What to do at a bad record.")
 @click.option("--overwrite", is_flag=True, help="Replace an earlier conversion in the output folder.")
 @click.option("--num-threads", type=click.IntRange(min=1), help="How many shards to write at once.")
 def command(
@@ -41,6 +38,9 @@ def command(
 
     If it is stopped, the same command continues where it left off.
     """
+    for path in map(paths.normalise, data.paths):
+        if paths.normalise(output).startswith(f"{path}/"):
+            raise ConfigError(f"{output} is inside {path}, and would become part of that dataset. Write it elsewhere.")
     source = data.open()
     result = convert(
         source,

@@ -3,15 +3,19 @@
 import dataclasses
 import functools
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import click
 
+from jaxinput.errors import ConfigError, DataError
 from jaxinput.source import Source
 from jaxinput.sources.opening import open_source
 
 Command = Callable[..., Any]
+
+_ADVISED_OPTION = re.compile(r"[Pp]ass (class_offset|label_map|check_sizes|data_dir)=([0-9]*)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +56,13 @@ def data_options(*, required: bool = True) -> Callable[[Command], Command]:
             options.update(map(_key_and_value, source_option))
             if options and not data:
                 raise click.UsageError(f"The option for {next(iter(options))!r} needs --data.")
-            return command(data=Data(data, options) if data else None, **arguments)
+            try:
+                return command(data=Data(data, options) if data else None, **arguments)
+            except (DataError, ConfigError) as error:
+                if advised := _ADVISED_OPTION.search(str(error)):
+                    hint = f"On the command line, that is --source-option {advised[1]}={advised[2] or 'VALUE'}"
+                    raise click.ClickException(f"{error}\n{hint}") from error
+                raise
 
         return with_data
 
@@ -68,4 +78,4 @@ def _key_and_value(text: str) -> tuple[str, Any]:
     except (ValueError, RecursionError) as error:
         if value.lstrip().startswith(("{", "[")):
             raise click.BadParameter(f"{key} is not valid JSON: {error}.", param_hint="--source-option") from None
-        return key, value
+        return key, {"True": True, "False": False, "None": None}.get(value, value)

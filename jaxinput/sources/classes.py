@@ -3,6 +3,7 @@
 Pipeline ids follow the declared category list, never the ids that happen to occur, so that splits agree.
 """
 
+import collections
 import dataclasses
 import functools
 import re
@@ -89,7 +90,7 @@ def resolve(
         if not (isinstance(key, int) and key + (class_offset or 0) < first and _is_placeholder(name, parents))
     }
     if imposed is not None and real:
-        ids, problems = _by_name(real, imposed)
+        ids, problems = _by_name(real, imposed, class_offset or 0)
     else:
         ids, problems = _by_number(real, used, class_offset, first, where), {}
     for key in used:
@@ -126,15 +127,19 @@ def _by_number(
 
 
 def _by_name(
-    real: Mapping[CategoryId, str], imposed: Mapping[int, str]
+    real: Mapping[CategoryId, str], imposed: Mapping[int, str], offset: int
 ) -> tuple[dict[CategoryId, int], dict[CategoryId, str]]:
     # Lists may repeat a name (ImageNet has two cranes): the n-th of the dataset is the n-th of the user.
     free: dict[str, list[int]] = {}
     for number, name in sorted(imposed.items()):
         free.setdefault(name, []).append(number)
     ids, problems = {}, {}
+    # Of a list that has only some of those, the id must tell which.
+    lacking = set(collections.Counter(imposed.values()) - collections.Counter(real.values()))
     for key, name in real.items():
-        if name in free:
+        if name in lacking and isinstance(key, int) and key + offset in free[name]:
+            ids[key] = key + offset
+        elif name in free:
             ids[key] = free[name].pop(0) if len(free[name]) > 1 else free[name][0]
         else:
             problems[key] = f"The class {name!r} (id {key!r}) is not among the given class_names. Add it there."
@@ -159,7 +164,5 @@ def _is_placeholder(name: str, parents: Collection[str]) -> bool:
 
 
 def _undeclared(key: CategoryId) -> str:
-    return (
-        f"The class id {key!r} is not one of the dataset's classes. Declare it in the category list, or, "
-        "if the ids are shifted, pass class_offset=."
-    )
+    shift = ", or, if the ids are shifted, pass class_offset=" if isinstance(key, int) and key < 1 else ""
+    return f"The class id {key!r} is not one of the dataset's classes. Declare it in the list of classes{shift}."

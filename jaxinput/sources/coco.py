@@ -8,15 +8,16 @@ import numpy as np
 
 from jaxinput.errors import DataError
 from jaxinput.source import Source
-from jaxinput.sources import classes, index_store, orientation
+from jaxinput.sources import classes, index_store, orientation, text
 from jaxinput.sources import storage as paths
-from jaxinput.sources.annotated import coco_json, image_files, splits, table, text
+from jaxinput.sources.annotated import coco_json, image_files, splits, table
 from jaxinput.sources.annotated.source import AnnotatedImages
 from jaxinput.sources.storage import Entry
 from jaxinput.sources.target import PathLike, Target
 
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[{\]])[^\0]{0,8}($|[^\0])')
 _COCO_KEY = re.compile(r'"(images|annotations|categories|licenses|info)"\s*:')
+_TELLING_NAME = re.compile("annotations|instances|coco|lvis", re.IGNORECASE)
 _MOST_FILES_A_FOLDER = 64
 
 
@@ -85,6 +86,9 @@ def _annotation_files(target: Target) -> list[Entry]:
 
 
 def _is_coco(target: Target, entry: Entry) -> bool:
+    # Passing over a failed copy would open the images as a dataset without annotations.
+    if not target.head(entry).strip(b"\0"):
+        return _TELLING_NAME.search(entry.name) is not None
     keys = _COCO_KEY.findall(_head(target, entry))
     # Label Studio's YOLO export has a notes.json of categories alone.
     may_follow = entry.size > len(target.head(entry)) and entry.name != "notes.json"

@@ -15,7 +15,9 @@ from jaxinput.errors import ConfigError, DataError, StorageError
 from jaxinput.source import Source
 from jaxinput.sources import converted, index_store
 from jaxinput.sources import storage as paths
-from jaxinput.sources.converted import MANIFEST_NAME, PLAN_NAME, SHARD_PREFIX, Manifest, Plan
+from jaxinput.sources.cache_files import cache_folder
+from jaxinput.sources.converted import MANIFEST_NAME, PLAN_NAME, Manifest, Plan
+from jaxinput.sources.records.files import CONVERTED_PREFIX
 from jaxinput.sources.storage import Storage
 from jaxinput.sources.target import PathLike
 
@@ -125,10 +127,10 @@ def _claim(storage: Storage, folder: str, plan: Plan, overwrite: bool) -> None:
 
 def _clear(storage: Storage, folder: str, source: Source) -> None:
     """Removes an earlier conversion, and nothing else. The manifest goes first, so no remnant opens."""
-    read_from = source.locate(0).rpartition(f"/{SHARD_PREFIX}")[0]
+    read_from = source.locate(0).rpartition(f"/{CONVERTED_PREFIX}")[0]
     if read_from and os.path.realpath(read_from) == os.path.realpath(folder):
         raise ConfigError(f"{folder} is the dataset that is being read. Write to another folder.")
-    shards = sorted(name for name in _names(storage, folder) if name.startswith(SHARD_PREFIX))
+    shards = sorted(name for name in _names(storage, folder) if name.startswith(CONVERTED_PREFIX))
     for name in (MANIFEST_NAME, *shards, PLAN_NAME):
         storage.remove(paths.join(folder, name))
 
@@ -222,7 +224,7 @@ class _Writer:
             with paths.replacing(path) as local:
                 yield local
             return
-        with tempfile.NamedTemporaryFile(dir=index_store.cache_folder(), suffix=".partial") as file:
+        with tempfile.NamedTemporaryFile(dir=cache_folder(), suffix=".partial") as file:
             yield file.name
             self._storage.upload(file.name, path)
 

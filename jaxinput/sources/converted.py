@@ -18,9 +18,11 @@ from jaxinput.ops import boxes
 from jaxinput.source import Source, image_size
 from jaxinput.sources import classes
 from jaxinput.sources import storage as paths
+from jaxinput.sources.annotated import splits
 from jaxinput.sources.classes import ClassNames
 from jaxinput.sources.index_store import Index
 from jaxinput.sources.records import indexing, layouts, packed_fields, tfrecord
+from jaxinput.sources.records.files import CONVERTED_PREFIX
 from jaxinput.sources.records.source import ExampleSource, Records
 from jaxinput.sources.records.tf_example import serialise_example
 from jaxinput.sources.storage import Entry, Storage
@@ -30,7 +32,6 @@ T = TypeVar("T")
 
 FORMAT_VERSION = 1
 PLAN_NAME, MANIFEST_NAME = "jaxinput-plan.json", "jaxinput-manifest.json"
-SHARD_PREFIX = "records.array_record-"
 _STANDARD_ROLES = ("image", "id", "height", "width", *layouts.CORNERS, "classes", "is_crowd", "areas")
 _KEYS = {
     **{role: layouts.KEYS[role][0] for role in _STANDARD_ROLES},
@@ -51,7 +52,7 @@ class Plan(_Versioned):
     num_shards: int
 
     def shard_name(self, number: int) -> str:
-        return f"{SHARD_PREFIX}{number:05}-of-{self.num_shards:05}"
+        return f"{CONVERTED_PREFIX}{number:05}-of-{self.num_shards:05}"
 
 
 class Manifest(_Versioned):
@@ -64,20 +65,23 @@ class Manifest(_Versioned):
 
 def recognises(target: Target) -> bool:
     if target.folder:
-        return any(entry.name in (PLAN_NAME, MANIFEST_NAME) for entry in target.listdir(target.folder))
+        return _is_conversion(target, target.folder) or bool(_converted_splits(target, target.folder))
     files = target.files(depth=1)
     return bool(files) and all(
-        entry.name.startswith(SHARD_PREFIX) or entry.name in (PLAN_NAME, MANIFEST_NAME) for entry in files
+        entry.name.startswith(CONVERTED_PREFIX) or entry.name in (PLAN_NAME, MANIFEST_NAME) for entry in files
     )
 
 
-def open(target: Target, *, class_names: ClassNames | None = None) -> Source:
-    """Opens a converted folder, or some of its shards."""
+def open(target: Target, *, split: str | None = None, class_names: ClassNames | None = None) -> Source:
+    """Opens a converted folder, some of its shards, or a folder that holds one for each split."""
+    if target.folder and (parts := _converted_splits(target, target.folder)):
+        target, split = Target(splits.choose(parts, split, target.name), target.storage), None
     files = target.files(depth=1)
     folders = {paths.parent(entry.path) for entry in files} or {target.name}
     if len(folders) > 1:
         raise DataError("These are several converted datasets. Open each by itself.", target.name)
     (folder,) = folders
+    splits.choose(splits.group([folder], folder), split, folder)
     manifest = read_note(target.storage, folder, MANIFEST_NAME, Manifest)
     if manifest is None:
         raise DataError(
@@ -154,6 +158,17 @@ def encode(example: Example, identity: int | str) -> bytes:
     record = serialise_example({_KEYS[role]: value for role, value in values.items()})
     tfrecord.check_length(len(record))
     return record
+
+
+def _is_conversion(target: Target, folder: str) -> bool:
+    return any(entry.name in (PLAN_NAME, MANIFEST_NAME) for entry in target.listdir(folder))
+
+
+def _converted_splits(target: Target, folder: str) -> dict[str, str]:
+    """The name and path of each subfolder, if the folder holds nothing but conversions."""
+    inside = [entry for entry in target.listdir(folder) if not entry.name.upper().startswith(("README", "LICENSE"))]
+    whole = all(entry.is_dir and _is_conversion(target, entry.path) for entry in inside)
+    return {entry.name: entry.path for entry in inside} if whole else {}
 
 
 def _instance_values(instances: Example, size: tuple[int, int]) -> dict[str, Any]:

@@ -9,16 +9,12 @@ header, and the columns, each starting at a multiple of 64 bytes.
 
 import contextlib
 import contextvars
-import fcntl
-import glob
 import hashlib
 import json
 import math
 import mmap
 import os
 import struct
-import sys
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -30,6 +26,7 @@ from jaxinput.counters import logger
 from jaxinput.errors import DataError
 from jaxinput.source import Source
 from jaxinput.sources import storage as paths
+from jaxinput.sources.cache_files import cache_folder, exclusively, remove_outdated
 from jaxinput.sources.storage import Entry, Storage
 
 T = TypeVar("T")
@@ -177,40 +174,6 @@ def progress(items: Iterable[T] | None = None, *, label: str, total: int | None 
 
 
 tqdm.tqdm.monitor_interval = 0  # Its monitor is a thread that would outlive every bar.
-
-
-def cache_folder() -> str | None:
-    """The first folder that can be written of $JAXINPUT_CACHE, the user's cache and the temporary folder."""
-    default = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    user_cache = os.path.join(os.environ.get("XDG_CACHE_HOME") or default, "jaxinput")
-    for folder in filter(None, (os.environ.get("JAXINPUT_CACHE"), user_cache)):
-        folder = paths.normalise(folder)
-        with contextlib.suppress(OSError):
-            os.makedirs(folder, exist_ok=True)
-            if os.access(folder, os.W_OK | os.X_OK):
-                return folder
-    with contextlib.suppress(OSError):
-        folder = os.path.join(tempfile.gettempdir(), f"jaxinput-{os.getuid()}")
-        os.makedirs(folder, mode=0o700, exist_ok=True)
-        if os.lstat(folder).st_uid == os.getuid():  # Anyone could have made it first.
-            return folder
-    return None
-
-
-@contextlib.contextmanager
-def exclusively(path: str) -> Iterator[None]:
-    """Lets one process at a time build `path`. Without file locks all build it, which is only slower."""
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
-            fcntl.flock(stack.enter_context(open(f"{path}.lock", "ab")), fcntl.LOCK_EX)
-        yield
-
-
-def remove_outdated(stem: str, current: str) -> None:
-    """Removes what was cached under `stem` for earlier versions of the same data."""
-    for path in glob.glob(f"{glob.escape(stem)}-*"):
-        if path != current:
-            Storage().remove(path)
 
 
 def _cached(stem: str, stamps: str, make: Callable[[], list[bytes | np.ndarray]], afresh: bool) -> Index:

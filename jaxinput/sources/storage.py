@@ -33,15 +33,7 @@ RETRY_DELAYS = (0.1, 0.3, 1.0, 3.0, 10.0)
 _REMOTE_THREADS = 32
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(::[^/]*)?://")
 _MISSING = (FileNotFoundError, NotADirectoryError)
-_PERMANENT = {
-    errno.EACCES,
-    errno.EPERM,
-    errno.EROFS,
-    errno.ENOSPC,
-    errno.ELOOP,
-    errno.ENAMETOOLONG,
-    errno.EEXIST,
-}
+_PERMANENT = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.ELOOP, errno.EEXIST}
 _STAMP_KEYS = ("generation", "ETag", "etag", "mtime", "updated", "LastModified", "last_modified", "created")
 _CLUTTER = {"__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir"}
 
@@ -343,6 +335,8 @@ def _retried(path: str, attempt: Callable[[], T]) -> T:
         except IsADirectoryError:
             raise DataError(f"{path} is a folder, where a file is expected.") from None
         except Exception as error:  # Each file system's client has error types of its own.
+            if getattr(error, "errno", None) == errno.ENAMETOOLONG:
+                raise DataError(f"The name {path:.200}... is too long to be that of a file. Correct it.") from None
             if not is_remote(path) and not isinstance(error, OSError):
                 raise DataError(f"{path!r} is not a usable file name: {error}.") from None
             if _is_permanent(error):

@@ -165,10 +165,7 @@ def _select(target: Target, split: str | None) -> _Selection:
 def _shards(target: Target, folder: str, info: Info, split: tfds_metadata.Split) -> list[Entry]:
     formats = [name for name in (info.file_format, *info.alternative_file_formats) if name in _FILE_FORMATS]
     if not formats:
-        raise DataError(
-            f"This is stored as {info.file_format!r}. Prepare it with file_format='array_record'.",
-            folder,
-        )
+        raise DataError(f"This is stored as {info.file_format!r}. Prepare it with file_format='array_record'.", folder)
     wanted = [paths.join(folder, name) for name in info.shard_names(split, formats[0])]
     present = {entry.path: entry for inside in set(map(paths.parent, wanted)) for entry in target.listdir(inside)}
     if missing := [path for path in wanted if path not in present]:

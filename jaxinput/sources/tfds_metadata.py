@@ -8,7 +8,7 @@ import msgspec
 
 from jaxinput.errors import DataError
 from jaxinput.sources import storage as paths
-from jaxinput.sources.annotated import text
+from jaxinput.sources import text
 from jaxinput.sources.storage import Storage
 
 INFO_NAME = "dataset_info.json"

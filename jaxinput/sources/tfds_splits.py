@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from jaxinput.errors import ConfigError
+from jaxinput.sources.annotated.splits import means
 
 _TERM = re.compile(r"([\w-]+)(?:\[([^\]:]*)(:[^\]:]*)?\])?")
 _BOUND = re.compile(r"(-?[0-9][0-9_]{0,18}(?<!_)(\.[0-9]{1,18})?)(%|shard)?")
@@ -22,6 +23,8 @@ def select(expression: str, shard_lengths: Mapping[str, Sequence[int]]) -> list[
         if match is None:
             raise _unreadable(term)
         name, first, last = match.groups()
+        if name not in shard_lengths:  # "val" for "validation", as in the other formats.
+            name = next((own for own in shard_lengths if means(name, own) and means(own, name)), name)
         if name not in shard_lengths:
             raise ConfigError(f"There is no split {name!r}. The splits are: {', '.join(shard_lengths)}.")
         terms.append((name, *_bounds(term, first, last, shard_lengths[name])))

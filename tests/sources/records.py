@@ -1,27 +1,17 @@
 """Writes small record files for tests and benchmarks."""
 
 import collections
-import io
 import json
 import os
 import time
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from pycocotools import mask as coco_mask
 
 from jaxinput.sources.records.tf_example import serialise_example
 from jaxinput.sources.records.tfrecord import framed
-
-
-def picture(height=20, width=40, seed=0, format="JPEG", orientation=None):
-    pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
-    exif = Image.Exif()
-    if orientation:
-        exif[0x0112] = orientation
-    file = io.BytesIO()
-    Image.fromarray(pixels).save(file, format, exif=exif)
-    return file.getvalue()
+from tests.sources.loose_files import encode, picture
 
 
 def detection(image=None, boxes=((0.25, 0.125, 0.5, 0.75),), classes=(1,), source_id=None, **objects):
@@ -67,7 +57,7 @@ def write_array_record(path, records, options="group_size:1,uncompressed"):
     return path
 
 
-def coco_records(annotations, images):
+def coco_records(annotations, images, masks=False):
     """A COCO file's images as detection records, with the usual converter's arithmetic and every object."""
     coco = json.loads(Path(annotations).read_text())
     objects = collections.defaultdict(list)
@@ -86,7 +76,14 @@ def coco_records(annotations, images):
             is_crowd=np.array([annotation["iscrowd"] for annotation in own], np.int64),
             area=np.array([annotation["area"] for annotation in own], np.float32),
         )
+        if masks:
+            features["image/object/mask"] = [_png_mask(each["segmentation"], height, width) for each in own]
         yield features | {"image/height": height, "image/width": width, "image/filename": image["file_name"]}
+
+
+def _png_mask(segmentation, height, width):
+    parts = coco_mask.decode(coco_mask.frPyObjects(segmentation, height, width))
+    return encode(parts.reshape(height, width, -1).max(axis=2), "PNG", compress_level=1)
 
 
 def write_later(path, content):

@@ -161,6 +161,20 @@ def test_a_copy_opens_without_a_scan_unless_it_is_incomplete(tmp_path, monkeypat
         open_source(copy)
 
 
+def test_conversions_inside_a_folder_are_never_read_as_plain_records(tmp_path):
+    for name, count in {"train": 3, "val": 2}.items():
+        original = Listed(labelled(count))
+        original.class_names = {0: "a", 1: "b", 2: "c"}
+        convert(original, tmp_path / name)
+    source = open_source(tmp_path, split="validation")
+    assert (len(source), source.class_names) == (2, original.class_names)
+    with pytest.raises(DataError, match="several splits: 'train', 'val'"):
+        open_source(tmp_path)
+    write_tfrecord(tmp_path / "original", numbered(1))
+    assert open_source(tmp_path).numeric_ids().tolist() == [100]
+    assert "would become part of that dataset" in run("convert", "--data", tmp_path, "-o", tmp_path / "new").output
+
+
 def test_the_convert_command_stops_at_a_bad_record_or_leaves_it_out(tmp_path, caplog):
     path = write_tfrecord(tmp_path / "data", numbered(3))
     flip_byte(path, -50)

@@ -10,6 +10,7 @@ import pytest
 
 from jaxinput import DataError
 from jaxinput.sources import index_store
+from jaxinput.sources.cache_files import cache_folder
 from jaxinput.sources.storage import Storage
 from tests.sources.records import flip_byte, write_later
 
@@ -103,7 +104,7 @@ def test_it_works_where_nothing_can_be_written(data, monkeypatch):
     monkeypatch.setenv("JAXINPUT_CACHE", blocked)
     monkeypatch.setenv("XDG_CACHE_HOME", blocked)
     monkeypatch.setattr(tempfile, "tempdir", blocked)
-    assert index_store.cache_folder() is None
+    assert cache_folder() is None
     assert pickle.loads(pickle.dumps(data.load())).text("words", 1) == "two"
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from jaxinput import DataError, open_source
 from jaxinput.errors import ConfigError
+from tests.sources.loose_files import write
 from tests.sources.records import numbered, picture, write_tfrecord
 
 
@@ -20,6 +21,7 @@ def test_paths_that_lead_nowhere(tmp_path, path):
     for given, message in {
         tmp_path / "data[1].tfrecords.x": "No file matches",
         tmp_path / "data.zi": "does not exist. Did you mean .*data.zip",
+        tmp_path / ("a" * 300): "does not exist",
         tmp_path / "empty": "empty: This is empty",
         tmp_path / "data.zip": "no format that jaxinput recognises.*Unpack it",
     }.items():
@@ -46,6 +48,13 @@ def test_a_folder_of_two_formats_asks_which(tmp_path, path):
     with pytest.raises(DataError, match="format='records' or format='coco'"):
         open_source(tmp_path)
     assert [len(open_source(tmp_path, format=name)) for name in ("records", "tfrecord", "coco")] == [2, 2, 1]
+
+
+@pytest.mark.parametrize("name", ["annotations.json", "train.record"])
+def test_an_empty_file_of_labels_does_not_leave_the_images_to_open_alone(tmp_path, name):
+    write(tmp_path, {"images/a.jpg": picture(), name: b""})
+    with pytest.raises(DataError, match=f"{name}: .*is empty"):
+        open_source(tmp_path)
 
 
 def test_reading_records_imports_no_framework(path):

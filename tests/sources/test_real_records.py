@@ -2,14 +2,19 @@
 
 import collections
 import csv
+import itertools
+import json
 
 import numpy as np
 import pytest
 
 import jaxinput
 from jaxinput import DataError, open_source
+from jaxinput.checking.scan import check
 from jaxinput.ops import codecs
 from jaxinput.sources.conversion import convert
+from jaxinput.sources.records import tfrecord
+from tests.promises import assert_same, built_by_hosts
 from tests.sources.records import assert_same_example, coco_records, write_tfrecord
 
 
@@ -92,7 +97,7 @@ def test_mnist(foreign):
 
 
 def test_datasets_that_are_not_images_give_their_features(foreign):
-    as_tfds, as_array_record = foreign("tfds/c4", split="validation"), foreign("array_record/c4")
+    as_tfds, as_array_record = foreign("tfds/c4", split="val"), foreign("array_record/c4")
     assert (len(as_tfds), len(as_array_record), len(foreign("tfds/c4", split="train[:10%]"))) == (
         200,
         200,
@@ -134,3 +139,53 @@ def test_coco_gives_the_same_batches_in_every_form(coco_forms):
         expected, *others = (loader.batch_at(step, local=True) for loader in loaders)
         for batch in others:
             assert_same_example(batch, expected)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")
+def test_masks_give_the_same_mask_rcnn_batches_in_every_form(shared, tmp_path):
+    """As polygons and RLE in the JSON, and as the PNG files that the usual converter writes."""
+    images, coco = shared / "data/coco/images", json.loads((shared / "data/coco/instances.json").read_text())
+    crowded = next(each["image_id"] for each in coco["annotations"] if each["iscrowd"])
+    kept = {crowded, 58636, *(image["id"] for image in coco["images"][:6])}  # 58636 has no objects.
+    coco["images"] = [image for image in coco["images"] if image["id"] in kept]
+    coco["annotations"] = [each for each in coco["annotations"] if each["image_id"] in kept]
+    (tmp_path / "part.json").write_text(json.dumps(coco))
+    write_tfrecord(tmp_path / "part.tfrecord", coco_records(tmp_path / "part.json", images, masks=True))
+    sources = [open_source(tmp_path / "part.json", images=images), open_source(tmp_path / "part.tfrecord")]
+    for number in range(2):
+        convert(sources[number], tmp_path / str(number))
+        sources.append(open_source(tmp_path / str(number)))
+    recipe = jaxinput.recipes.MaskRCNN(image_size=256, skip_crowd_during_training=False)
+    expected, *others = (built_by_hosts(jaxinput.Loader(each, recipe, global_batch_size=8), 0, 1) for each in sources)
+    drawn = (expected["cropped_gt_masks"].max(axis=(2, 3)) > 0).sum(axis=1)
+    assert drawn.tolist() == sources[0].instance_counts()[expected["index"]].tolist()
+    for batch in others:
+        assert_same(batch, expected)
+
+
+def test_one_percent_of_corrupt_records_is_named_and_skipped_alike_on_any_host_count(shared, tmp_path):
+    """One file, so there are fewer files than hosts."""
+    records = list(coco_records(shared / "data/coco/instances.json", shared / "data/coco/images"))
+    records[200]["image/encoded"] = records[200]["image/encoded"][:9000]
+    path = write_tfrecord(tmp_path / "coco.tfrecord", records)
+    content = bytearray(path.read_bytes())
+    offsets = [frame.offset for frame in itertools.islice(tfrecord.frames([bytes(content)], ""), 101)]
+    content[offsets[7] + 5000] ^= 1  # In the payload.
+    content[offsets[100] - 11] ^= 1  # In the length.
+    path.write_bytes(content)
+    source, corrupt = open_source(path), [7, 100, 200]
+    errors = [each.where for each in check(source).findings if each.severity == "error"]
+    assert errors == [f"{path}, record {number}" for number in corrupt]
+
+    recipe = jaxinput.recipes.EfficientDet(image_size=128)
+    for mode in ("train", "eval"):
+        loader = jaxinput.Loader(source, recipe, global_batch_size=8, mode=mode, on_error="skip", max_examples=335)
+        assert loader.num_steps == 42
+        planned = np.array([loader._plan.records(step, np.arange(8)) for step in range(42)])
+        steps = np.flatnonzero(np.isin(planned, corrupt).any(axis=1)).tolist()
+        assert steps
+        for step in steps:
+            batch, bad = built_by_hosts(loader, step, 4), np.isin(planned[step], corrupt)
+            assert_same(batch, built_by_hosts(loader, step, 1))
+            assert batch["index"][~bad].tolist() == planned[step][~bad].tolist()
+            assert (batch["valid"][bad] == (mode == "train")).all() and not np.isin(batch["index"], corrupt).any()

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from jaxinput import DataError, Source, open_source
+from jaxinput import DataError, Source, open_source, recipes
 from jaxinput.errors import ConfigError
 from tests.sources.records import assert_same_example, detection, picture, write_tfrecord
 
@@ -172,7 +172,20 @@ def test_label_maps_that_are_broken_or_ambiguous(opened, tmp_path):
 
 def test_another_datasets_label_map_in_the_same_folder_is_passed_over(opened, tmp_path):
     (tmp_path / "other.pbtxt").write_text(LABEL_MAP)
-    assert opened(detection(classes=[64], text=["plant"])).class_names == {64: "plant"}
+    assert opened(detection(classes=[64], text=["plant"])).class_names[64] == "plant"
+
+
+def test_without_a_label_map_no_class_id_depends_on_the_classes_that_occur(opened):
+    def numbered_as(names, **options):
+        source = opened(*(detection(classes=[key], text=[name]) for key, name in names.items()), **options)
+        last = int(source[-1]["classes"][0])
+        return last, recipes.SSD().class_map(source).index(last) + 1
+
+    assert numbered_as({1: "ant", 2: "bee", 3: "cow"}) == numbered_as({3: "cow"}) == (3, 3)
+    assert numbered_as({0: "ant", 2: "cow"}, class_offset=1) == numbered_as({2: "cow"}, class_offset=1) == (3, 3)
+    assert numbered_as({1: "person", 90: "toothbrush"}) == numbered_as({90: "toothbrush"}) == (90, 80)
+    cranes = {"class_names": {1: "crane", 2: "crane"}}
+    assert numbered_as({1: "crane", 2: "crane"}, **cranes) == numbered_as({2: "crane"}, **cranes) == (2, 2)
 
 
 def test_class_zero_is_never_silently_background(opened, tmp_path):

@@ -100,11 +100,30 @@ def test_a_cut_off_file_does_not_open(tmp_path, kind):
         open_source(path)
 
 
-def test_a_damaged_header_names_its_record(tmp_path):
-    path = write_tfrecord(tmp_path / "data", [b"abc"] * 3)
-    flip_byte(path, 19 + 1)
-    with pytest.raises(DataError, match=r"data, record 1: The record's header, at byte 19, has a wrong checksum"):
-        open_source(path, parse=as_bytes)
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+@pytest.mark.parametrize("place", [0, 7, 9])
+def test_a_damaged_length_header_fails_that_record_alone(tmp_path, compress, place):
+    payloads = [b"first", b"", b"third", bytes(300_000), b"fifth", b"last"]
+    stored = [bytearray(tfrecord.framed(payload)) for payload in payloads]
+    for number in (1, 3, 5):
+        stored[number][place] ^= 0x10
+    (tmp_path / "data").write_bytes(compress(b"".join(stored)))
+    source = open_source(tmp_path / "data", parse=as_bytes)
+    assert len(source) == 6 and [source[index]["record"] for index in (0, 2, 4)] == payloads[::2]
+    for number in (1, 3, 5):
+        with pytest.raises(DataError, match=f"data, record {number}: The record's length header"):
+            source[number]
+
+
+def test_damage_that_hides_the_number_of_records_stops_the_opening_and_every_such_file_is_named(tmp_path):
+    whole = write_tfrecord(tmp_path / "sound.tfrecord", numbered(3)).read_bytes()
+    second = len(tfrecord.framed(serialise_example(numbered(1)[0])))
+    (tmp_path / "a.tfrecord").write_bytes(whole[:second] + bytes(50) + whole[second + 50 :])
+    (tmp_path / "b.tfrecord").write_bytes(whole[:second].ljust(len(whole), b"\0"))  # An unfinished download.
+    (tmp_path / "c.tfrecord").write_bytes(whole[:-1])
+    listed = r"3 files.*\n.*a.tfrecord, record 1: .*header.*\n.*b.tfrecord, record 1.*\n.*c.tfrecord, record 2.*cut off"
+    with pytest.raises(DataError, match=listed):
+        open_source(tmp_path)
 
 
 def test_a_record_past_the_limit_is_refused_from_its_header(tmp_path):
@@ -121,6 +140,11 @@ def test_empty_files_are_valid_shards_but_no_dataset(tmp_path):
     write_tfrecord(tmp_path / "b.tfrecord", numbered(2))
     source = open_source(tmp_path)
     assert source.locate(1) == f"{tmp_path}/b.tfrecord, record 1"
+    assert "a.tfrecord" in source.notes["empty_files"]
+    write_array_record(tmp_path / "c0.array_record", numbered(1))
+    (tmp_path / "c1.array_record").touch()
+    with pytest.raises(DataError, match=r"c1.array_record: The file is empty"):
+        open_source(f"{tmp_path}/c*")
 
 
 def test_changed_data_is_indexed_and_unpacked_again(tmp_path):

@@ -67,6 +67,8 @@ def test_link_loops_pipes_and_odd_names_do_not_hang(tmp_path):
     assert Storage().read(str(tmp_path / "pipe")) == b""
     with pytest.raises(DataError, match="not a usable file name"):
         Storage().read("/a\0b")
+    with pytest.raises(DataError, match="too long"):
+        Storage().read(str(tmp_path / ("a" * 300)))
 
 
 @pytest.mark.parametrize(("code", "failures", "waits"), [(errno.EIO, 2, 2), (errno.EIO, 99, 5), (errno.EACCES, 99, 0)])

@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxinput.errors import DataError
 from jaxinput.ops import mask_codecs
-from jaxinput.sources import index_store
-from jaxinput.sources.annotated import json_stream, text
+from jaxinput.sources import index_store, text
+from jaxinput.sources.annotated import json_stream
 from jaxinput.sources.annotated.image_files import portable
 from jaxinput.sources.annotated.table import Table, box_format_notes, corners, some
 from jaxinput.sources.classes import CategoryId, category_id

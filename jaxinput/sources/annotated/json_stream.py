@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxinput.errors import MAX_RECORD_BYTES, DataError
 from jaxinput.ops.jit import kernel
-from jaxinput.sources.annotated import text
+from jaxinput.sources import text
 
 _QUOTE, _BACKSLASH, _COMMA, _COLON, _OPEN_LIST, _CLOSE_LIST, _OPEN_OBJECT, _CLOSE_OBJECT = b'"\\,:[]{}'
 _DEPTH, _IN_STRING, _ESCAPED, _LAST_COMMA = range(4)

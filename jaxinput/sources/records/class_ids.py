@@ -12,6 +12,7 @@ from jaxinput.sources.records.indexing import NO_LABEL
 from jaxinput.sources.records.label_map import LabelMap
 
 _LABELS_FROM_ONE = "image/class/label"
+_MOST_UNLISTED_CLASSES = 100_000
 
 
 def resolve(
@@ -64,18 +65,26 @@ def _resolve(
 ) -> ClassMap:
     # Records spell out only the classes that occur, so their texts may name ids but never decide them.
     listed = declared or (texts if class_names is not None else {})
-    found = classes.resolve(
-        listed,
-        where=where,
-        used=used,
-        class_offset=offset,
-        class_names=class_names,
-        first=first,
-    )
+    found = classes.resolve(listed, where=where, used=used, class_offset=offset, class_names=class_names, first=first)
     if listed or class_names is not None:
         return found
     names = {found.pipeline_ids[key]: text for key, text in texts.items() if key in found.pipeline_ids}
-    return dataclasses.replace(found, names=names)
+    return dataclasses.replace(found, names=_without_gaps(names, found) if first == 1 and names else names)
+
+
+def _without_gaps(names: dict[int, str], found: ClassMap) -> dict[int, str]:
+    """Lists the classes that do not occur too, by number, so that a recipe that closes gaps moves no id.
+
+    COCO's gaps are real, and such a recipe numbers any part of COCO like the whole.
+    """
+    highest = max(found.pipeline_ids.values())
+    if len(names) == highest or highest > _MOST_UNLISTED_CLASSES:
+        return names
+    from jaxinput.transforms.class_map import COCO_IDS, MapClasses  # It imports Grain, which few datasets need here.
+
+    if MapClasses().ids_for(names) == COCO_IDS:
+        return names
+    return {number: names.get(number, str(number)) for number in range(1, highest + 1)}
 
 
 def _as_stored(label_map: LabelMap, texts: Mapping[int, str], offset: int | None, where: str) -> dict[int, str]:

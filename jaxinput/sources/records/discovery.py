@@ -21,6 +21,7 @@ from jaxinput.sources.target import PathLike, Target
 _DEPTH = 2
 _SNIFFED = 16
 _RECORD_NAME = re.compile(r"(\.(tf_?rec(ord)?s?|records?|array_?record)|-[0-9]+-of-[0-9]+)(\.(gz|zlib|z))?$", re.I)
+_ARRAY_RECORD_NAME = re.compile(r"\.array_?record", re.I)
 _MEDIA_NAME = re.compile(r"\.(jpe?g|png|webp|bmp|gif|tiff?|xml|wav|flac|mp4|avi|partial|gstmp|tmp)$", re.I)
 _NOTES_NAME = re.compile(r"(^(README|LICENSE|_SUCCESS)|\.(pbtxt|txt|json|csv|md|ya?ml|idx|index|config|py|sh))$", re.I)
 _SHARD = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)(.*)")
@@ -31,7 +32,8 @@ _SAME_SPLIT = {"valid": "val", "validation": "val", "training": "train", "testin
 def recognises(target: Target) -> bool:
     candidates = sorted(_candidates(target), key=lambda entry: not _RECORD_NAME.search(entry.name))[:_SNIFFED]
     # A damaged file with a telling name is ours too, so that the message says what is wrong with it.
-    named = not target.folder and all(_RECORD_NAME.search(entry.name) and entry.size for entry in target.entries)
+    named = not target.folder and all(_RECORD_NAME.search(entry.name) for entry in target.entries)
+    named |= any(_RECORD_NAME.search(entry.name) and not entry.size for entry in candidates)
     return named or any(files.kind_of(target.head(entry)) for entry in candidates)
 
 
@@ -74,6 +76,10 @@ def open(
 
 
 def _records(target: Target, entries: list[Entry], keys: Mapping[str, str | None] | None, exif: str) -> Records:
+    if empty := [entry for entry in entries if not entry.size and _ARRAY_RECORD_NAME.search(entry.name)]:
+        raise DataError("The file is empty, which an ArrayRecord never is. Copy or write it again.", empty[0].path)
+    if not any(entry.size for entry in entries):
+        raise DataError("The file is empty. Check that writing or copying finished.", entries[0].path)
     index = indexing.load(target.storage, entries, keys, exif)
     families = {kind in (files.ARRAY_RECORD, files.GROUPED) for kind in index.metadata["kinds"]}
     if len(families) > 1 and target.folder:
@@ -86,7 +92,10 @@ def _records(target: Target, entries: list[Entry], keys: Mapping[str, str | None
 def _candidates(target: Target) -> list[Entry]:
     if len(target.entries) == 1 and not target.folder:
         return target.entries
-    return [entry for entry in target.files(_DEPTH) if not _MEDIA_NAME.search(entry.name)]
+    # A conversion in a subfolder is a dataset of its own. Read as plain records it would lose its masks and names.
+    nested = {entry for entry in target.files(_DEPTH) if entry.name.startswith(files.CONVERTED_PREFIX)}
+    nested -= set(target.files(1))
+    return [entry for entry in target.files(_DEPTH) if entry not in nested and not _MEDIA_NAME.search(entry.name)]
 
 
 def _record_files(target: Target) -> list[Entry]:

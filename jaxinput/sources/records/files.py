@@ -11,13 +11,16 @@ import tempfile
 from collections.abc import Iterable, Iterator
 
 from jaxinput.errors import DataError, StorageError
-from jaxinput.sources import index_store
 from jaxinput.sources import storage as paths
+from jaxinput.sources.cache_files import cache_folder, exclusively, remove_outdated
 from jaxinput.sources.records import array_record, tfrecord
 from jaxinput.sources.records.tfrecord import Frame
 from jaxinput.sources.storage import Entry, Storage
 
 TFRECORD, COMPRESSED, ARRAY_RECORD, GROUPED = "tfrecord", "compressed", "array_record", "grouped"
+#: How the shards of `jaxinput convert` are named.
+CONVERTED_PREFIX = "records.array_record-"
+_REWRITE = "Copy or write the file again, or leave the record out with on_error='skip'."
 
 
 def kind_of(head: bytes) -> str | None:
@@ -52,22 +55,24 @@ def readable_path(storage: Storage, entry: Entry, kind: str) -> str:
     """The file itself, or its unpacked copy, which is made if it is not in the cache yet."""
     if kind in (TFRECORD, ARRAY_RECORD):
         return entry.path
-    folder = index_store.cache_folder()
+    folder = cache_folder()
     if folder is None:
         raise StorageError(f"{entry.path} must be unpacked. Set JAXINPUT_CACHE to a folder that can be written.")
     stem = os.path.join(folder, "unpacked", _digest(entry.path))
     path = f"{stem}-{_digest(f'{entry.size}-{entry.stamp}')}.tfrecord"
     if not os.path.exists(path):
         os.makedirs(paths.parent(path), exist_ok=True)
-        with index_store.exclusively(stem):
+        with exclusively(stem):
             if not os.path.exists(path):
-                index_store.remove_outdated(stem, path)
+                remove_outdated(stem, path)
                 _unpack(storage, entry, kind, path)
     return path
 
 
 def read(storage: Storage, path: str, kind: str, offset: int, length: int, checksum: int) -> bytes:
     """One record's verified payload."""
+    if checksum == tfrecord.DAMAGED_HEADER:
+        raise DataError(f"The record's length header has a wrong checksum, so it is damaged. {_REWRITE}")
     data = storage.read_range(path, offset, length, keep_open=True)
     if len(data) < length:
         raise DataError("The file is cut off before the end of this record. Copy or write it again.")
@@ -75,8 +80,8 @@ def read(storage: Storage, path: str, kind: str, offset: int, length: int, check
         data = array_record.payload(data, offset)
     if tfrecord.checksum(data) != checksum:
         raise DataError(
-            "The record's checksum is wrong, so it is damaged. Copy or write the file again, or leave the "
-            "record out with on_error='skip'. If the file was changed on purpose, run `jaxinput index` again."
+            f"The record's checksum is wrong, so it is damaged. {_REWRITE} If the file was changed on purpose, "
+            "run `jaxinput index` again."
         )
     return data
 
@@ -98,7 +103,7 @@ def _local_copy(storage: Storage, entry: Entry) -> Iterator[str]:
     if not paths.is_remote(entry.path):
         yield entry.path
         return
-    with tempfile.NamedTemporaryFile(dir=index_store.cache_folder(), suffix=".partial") as file:
+    with tempfile.NamedTemporaryFile(dir=cache_folder(), suffix=".partial") as file:
         file.writelines(storage.chunks(entry))
         file.flush()
         yield file.name

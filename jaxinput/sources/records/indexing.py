@@ -30,6 +30,7 @@ from jaxinput.sources.storage import Entry, Storage
 NO_LABEL = -1
 _DECIMAL = re.compile(r"0|-?[1-9][0-9]{0,30}")
 _SAMPLED_RECORDS, _SAMPLED_BYTES = 32, 4 << 20
+_BROKEN_FILES_SHOWN = 100
 
 
 def load(
@@ -109,14 +110,17 @@ def _sample(storage: Storage, entries: Sequence[Entry]) -> Features:
     failure = None
     for entry in entries:
         found = []
-        with files.scanning(storage, entry) as (_, frames):
-            for number, frame in enumerate(frames):
-                try:
-                    found.append(_features(frame))
-                except DataError as error:
-                    failure = failure or error.at(f"{entry.path}, record {number}")
-                if number >= _SAMPLED_RECORDS or (found and frame.offset + frame.length > _SAMPLED_BYTES):
-                    break
+        try:
+            with files.scanning(storage, entry) as (_, frames):
+                for number, frame in enumerate(frames):
+                    try:
+                        found.append(_features(frame))
+                    except DataError as error:
+                        failure = failure or error.at(f"{entry.path}, record {number}")
+                    if number >= _SAMPLED_RECORDS or (found and frame.offset + frame.length > _SAMPLED_BYTES):
+                        break
+        except DataError as error:  # The full scan reports it, along with any other broken file.
+            failure = failure or error
         if found:
             return max(found, key=lambda features: len(list(features)))
     raise failure or DataError("There are no records. Check that writing finished.", entries[0].path)
@@ -137,14 +141,17 @@ def _build(
     unseen = {key for key in given.values() if key}
     stopped = threading.Event()
 
-    def scan(file: int, advance: Callable[[int], Any]) -> _Facts:
-        with files.scanning(storage, entries[file]) as (kind, frames):
-            facts = _Facts(kind, unseen)
-            for frame in frames:
-                if stopped.is_set():
-                    break
-                facts.add(file, frame, layout)
-                advance(frame.length)
+    def scan(file: int, advance: Callable[[int], Any]) -> _Facts | DataError:
+        try:
+            with files.scanning(storage, entries[file]) as (kind, frames):
+                facts = _Facts(kind, unseen)
+                for frame in frames:
+                    if stopped.is_set():
+                        break
+                    facts.add(file, frame, layout)
+                    advance(frame.length)
+        except DataError as error:
+            return error
         return facts
 
     threads = 16 if paths.is_remote(entries[0].path) else min(machine.usable_cores(), 4)
@@ -155,9 +162,12 @@ def _build(
         finally:
             stopped.set()
             pool.shutdown(cancel_futures=True)
+    if broken := [result for result in scans if isinstance(result, DataError)]:
+        listed = "".join(f"\n  {error}" for error in broken[:_BROKEN_FILES_SHOWN])
+        raise broken[0] if len(broken) == 1 else DataError(f"{len(broken)} files cannot be read:{listed}")
     if unseen:
         raise ConfigError(f"keys names {min(unseen)!r}, which no record has. Check its spelling.")
-    return _merged(scans, layout)
+    return _merged([result for result in scans if isinstance(result, _Facts)], layout)
 
 
 def _merged(scans: Sequence[_Facts], layout: Layout | None) -> tuple[Columns, dict[str, Any]]:

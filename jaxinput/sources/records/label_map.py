@@ -9,8 +9,8 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, te
 
 from jaxinput.errors import DataError
 from jaxinput.sources import storage as paths
-from jaxinput.sources.annotated.text import decode
 from jaxinput.sources.storage import Entry, Storage
+from jaxinput.sources.text import decode
 
 _MAX_BYTES = 16 << 20
 _ITEM = re.compile(r"^\s*item\s*:?\s*[{<]", re.MULTILINE)

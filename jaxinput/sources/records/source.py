@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxinput.counters import logger
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.example import Example
 from jaxinput.source import Source
@@ -61,6 +62,9 @@ class Records:
         file = self.index["frames"][row, 0]
         return f"{self._names[file]}, record {row - self.index['starts'][file]}"
 
+    def empty_files(self) -> list[str]:
+        return [self._names[file] for file in np.flatnonzero(np.diff(self.index["starts"]) == 0)]
+
     def fingerprint(self, *settings: Any) -> str:
         """From the records' checksums alone, so it survives renaming, resharding and compressing."""
         checksums = self.column(self.index["frames"][:, 3]).tobytes()
@@ -71,6 +75,13 @@ class _RecordSource(Source):
     def __init__(self, records: Records) -> None:
         self._records = records
         self.remote = records.remote
+        #: What is amiss with the dataset as a whole, as kind and message, for `jaxinput check`.
+        self.notes: dict[str, str] = {}
+        if empty := records.empty_files():
+            self.notes["empty_files"] = (
+                f"Files hold no records ({len(empty)}, such as {empty[0]}). Check that writing or copying finished."
+            )
+            logger.warning("%s", self.notes["empty_files"])
 
     def __len__(self) -> int:
         return len(self._records)

@@ -1,5 +1,6 @@
 """TFRecord framing: each record is its length, a checksum of that, the payload and a checksum of that."""
 
+import re
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
@@ -13,6 +14,12 @@ _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
 _PIECE_BYTES = 4 << 20
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+# The upper half of a length is zero, and the checksum after it is not.
+_MAY_BE_HEADER = re.compile(rb"\0(?=\0\0\0(?!\0\0\0\0))")
+_SEARCHED_BYTES = (1 << 18, 1 << 22, 1 << 26)
+
+#: In place of a checksum: the record's header is damaged, though its end could be found.
+DAMAGED_HEADER = -2
 
 
 class Frame(NamedTuple):
@@ -32,6 +39,8 @@ def checksum(data: bytes) -> int:
 
 def framed(payload: bytes, payload_checksum: int | None = None) -> bytes:
     """A record as it is stored."""
+    if payload_checksum == DAMAGED_HEADER:
+        return bytes(_HEADER.size) + framed(payload)[_HEADER.size :]
     header = _HEADER.pack(len(payload), checksum(len(payload).to_bytes(8, "little")))
     footer = checksum(payload) if payload_checksum is None else payload_checksum
     return b"".join((header, payload, _FOOTER.pack(footer)))
@@ -75,18 +84,14 @@ def frames(pieces: Iterable[bytes], path: str) -> Iterator[Frame]:
         while header := stream.take(_HEADER.size):
             if len(header) < _HEADER.size:
                 raise _cut_off(offset + len(header))
-            if not starts_plain(header):
-                raise DataError(
-                    f"The record's header, at byte {offset:,}, has a wrong checksum, so the records after it "
-                    "cannot be found. The file is damaged or is not a TFRecord; copy or write it again."
-                )
-            length = _HEADER.unpack(header)[0]
+            intact = starts_plain(header)
+            length = _HEADER.unpack(header)[0] if intact else _recovered_length(stream, offset)
             check_length(length)
             offset += _HEADER.size
             payload, footer = stream.take(length), stream.take(_FOOTER.size)
             if len(footer) < _FOOTER.size:
                 raise _cut_off(offset + len(payload) + len(footer))
-            yield Frame(offset, length, _FOOTER.unpack(footer)[0], payload)
+            yield Frame(offset, length, _FOOTER.unpack(footer)[0] if intact else DAMAGED_HEADER, payload)
             offset += length + _FOOTER.size
             number += 1
     except DataError as error:
@@ -96,6 +101,23 @@ def frames(pieces: Iterable[bytes], path: str) -> Iterator[Frame]:
 def check_length(length: int) -> None:
     if length > MAX_RECORD_BYTES:
         raise DataError(f"The record has {length:,} bytes, past the limit of {MAX_RECORD_BYTES:,}. Store less in one.")
+
+
+def _recovered_length(stream: "_Stream", offset: int) -> int:
+    """The length of the payload that comes next, if its checksum proves that no other record lies in between."""
+    for limit in _SEARCHED_BYTES:
+        data = stream.peek(limit)
+        starts = (match.start() - 4 for match in _MAY_BE_HEADER.finditer(data, _FOOTER.size + 4))
+        end = next((start for start in starts if starts_plain(data[start : start + _HEADER.size])), len(data))
+        length = end - _FOOTER.size
+        if length >= 0 and data[length:end] == _FOOTER.pack(checksum(data[:length])):
+            return length
+        if end < limit:
+            break
+    raise DataError(
+        f"The record's header, at byte {offset:,}, has a wrong checksum, and the damage goes on after it, so the "
+        "records cannot be counted. The file is damaged or is not a TFRecord; copy or write it again."
+    )
 
 
 def _cut_off(size: int) -> DataError:
@@ -108,6 +130,13 @@ class _Stream:
     def __init__(self, pieces: Iterable[bytes]) -> None:
         self._pieces = iter(pieces)
         self._piece, self._position = b"", 0
+
+    def peek(self, count: int) -> bytes:
+        """What `take` would give."""
+        if self._position + count > len(self._piece):
+            taken = self.take(count)
+            self._piece, self._position = taken + self._piece[self._position :], 0
+        return self._piece[self._position : self._position + count]
 
     def take(self, count: int) -> bytes:
         parts = []
