@@ -166,6 +166,7 @@ def train(args: argparse.Namespace, source: jaxinput.Source, eval_source: jaxinp
 
 def open_data(args: argparse.Namespace, scratch: str) -> tuple[jaxinput.Source, jaxinput.Source | None]:
     if not args.data:  # Each host draws the same pictures into a folder of its own.
+        os.environ["JAXINPUT_CACHE"] = scratch  # Their indexes go when they do.
         draw = functools.partial(jaxinput.write_shapes, image_sides=(128, 192), object_sides=(24, 80))
         args.data, args.eval_data = draw(f"{scratch}/train", 512, seed=0), draw(f"{scratch}/eval", 100, seed=1)
     source = jaxinput.open_source(args.data, images=args.images, split=args.split)
@@ -173,7 +174,7 @@ def open_data(args: argparse.Namespace, scratch: str) -> tuple[jaxinput.Source, 
         return source, None
     return source, jaxinput.open_source(
         args.eval_data or args.data,
-        images=args.eval_images,
+        images=args.eval_images or (None if args.eval_data else args.images),
         split=args.eval_split,
         class_names=source.class_names or None,
     )

@@ -25,6 +25,7 @@ from jaxinput.recipes.base import require_fields
 from jaxinput.recipes.images import Detector
 from jaxinput.source import image_size
 from jaxinput.transforms.base import Batch
+from jaxinput.transforms.class_map import MergeClasses
 
 __all__ = ["CocoEvaluator"]
 
@@ -45,7 +46,7 @@ class CocoEvaluator:
         if loader.mode == "train":
             raise ConfigError('Training batches are cropped and repeated. Make the loader with mode="eval".')
         self._source, self._recipe = loader.source, loader.recipe
-        self._one_class = not getattr(loader.recipe, "use_category", True)
+        self._one_class = any(isinstance(step, MergeClasses) for step in loader.recipe.transforms(loader.mode))
         self._added: set[int] = set()
         self._mine: _Entries = {}
         self._with_masks: bool | None = None
@@ -123,7 +124,9 @@ class CocoEvaluator:
             message = f"{self._source.locate(record)}: A predicted box or score is not finite, and was left out."
             counters.count("detections_not_finite", message, broken)
         kept = np.flatnonzero(used & finite)
-        numbers = np.asarray(self._recipe.original_classes(classes[kept].astype(np.int32), self._source))
+        numbers = classes[kept].astype(np.int32)
+        if not self._one_class:
+            numbers = np.asarray(self._recipe.original_classes(numbers, self._source))
         columns = numbers.tolist(), _as_bboxes(boxes[kept]), scores[kept].tolist()
         detections = [{"category_id": c, "bbox": b, "score": s} for c, b, s in zip(*columns, strict=True)]
         if masks is not None:

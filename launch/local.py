@@ -48,10 +48,11 @@ def host_settings(num_processes: int, devices_per_process: int) -> list[dict[str
         "JAX_NUM_CPU_DEVICES": str(devices_per_process),
         "JAX_COORDINATOR_ADDRESS": address,
         "JAX_COORDINATOR_BIND_ADDRESS": address,
-        "no_grpc_proxy": "127.0.0.1",
         "PYTHONUNBUFFERED": "1",
         "JAXINPUT_NUM_PROCESSES": str(num_processes),
     }
+    if os.environ.keys() & {"grpc_proxy", "https_proxy", "http_proxy"}:  # Only then: JAX warns of this variable too.
+        common["no_grpc_proxy"] = "127.0.0.1"
     return [{**common, "JAXINPUT_PROCESS_ID": str(host)} for host in range(num_processes)]
 
 

@@ -67,6 +67,12 @@ def test_a_detectors_own_ground_truth_scores_full_marks_on_coco(coco, recipe, ca
     assert capsys.readouterr().out == ""
 
 
+@pytest.mark.parametrize("recipe", [SMALL, recipes.SSD(class_ids=(3, 2, 1))], ids=["efficientdet", "ssd"])
+def test_merged_classes_are_scored_as_one(shapes, recipe):
+    merged = recipe.insert(jaxinput.transforms.MergeClasses(), after="resize")
+    assert evaluated(shapes, merged).scores()["AP50"] >= 0.99
+
+
 def test_records_score_as_pycocotools_scores_the_annotation_file(shared, tmp_path):
     path, rng = shared / "data/coco/instances.json", np.random.default_rng(0)
     write_tfrecord(tmp_path / "val.tfrecord", itertools.islice(coco_records(path, path.parent / "images"), 60))

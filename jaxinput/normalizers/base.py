@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import ml_dtypes
 import numpy as np
@@ -10,7 +10,8 @@ import numpy as np
 from jaxinput.errors import ConfigError
 from jaxinput.example import Example, require
 from jaxinput.ops.spectrogram import Array
-from jaxinput.transforms.base import Map
+from jaxinput.source import Source
+from jaxinput.transforms.base import Map, Transform
 
 DEFAULT_TIMEOUT = 1800.0
 
@@ -51,6 +52,9 @@ class Normalizer(Map):
     def load(self) -> np.ndarray | None:
         """The stored table, if this kind has one. The file is read once."""
         return None
+
+    def check(self, source: Source, earlier: Sequence[Transform]) -> None:
+        self.load()  # Now, so that workers are handed the table and a bad file is never taken for a bad record.
 
     def map(self, example: Example) -> Example:
         spectrogram = np.asarray(require(example, "spectrogram", "A normalizer"))

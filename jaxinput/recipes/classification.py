@@ -15,10 +15,7 @@ from jaxinput.recipes.base import Buckets, Mode
 from jaxinput.recipes.images import ImageRecipe
 from jaxinput.settings import Positive, Size, Threshold, height_width
 from jaxinput.source import Source
-from jaxinput.transforms.any_size import LimitSize, PadWithSizes
 from jaxinput.transforms.base import Transform
-from jaxinput.transforms.classification import RequireLabel, ToBGR
-from jaxinput.transforms.crops import RandomResizedCrop, ResizedCenterCrop
 from jaxinput.transforms.geometry import Interpolation
 
 _FOR_CROPS = ("area_range", "aspect_range", "crop_fraction")
@@ -75,13 +72,13 @@ class Classification(ImageRecipe):
         train, any_size = mode == "train", self.image_size is None
         return [
             t.Decode(scaled=self.scaled_decoding),
-            self._shared(LimitSize if any_size else RandomResizedCrop if train else ResizedCenterCrop),
+            self._shared(t.LimitSize if any_size else t.RandomResizedCrop if train else t.ResizedCenterCrop),
             t.RandomFlip() if train and self.input_rand_hflip else None,
             self._shared(t.Normalize),
-            self._shared(PadWithSizes) if any_size else None,
+            self._shared(t.PadWithSizes) if any_size else None,
             self._shared(t.Cast),
-            RequireLabel() if mode != "predict" else None,
-            ToBGR() if self.channel_order == "BGR" else None,
+            t.RequireLabel() if mode != "predict" else None,
+            t.ToBGR() if self.channel_order == "BGR" else None,
             self._shared(t.Layout),
         ]
 

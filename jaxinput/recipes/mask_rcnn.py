@@ -17,15 +17,8 @@ from jaxinput.source import Source
 from jaxinput.transforms.base import Batch, Transform
 from jaxinput.transforms.canvas_resizes import FitInside, FitShortLong, ShortSideCrop, SquareCrop, is_landscape
 from jaxinput.transforms.geometry import Interpolation
-from jaxinput.transforms.two_stage import (
-    RPN_BOX_CODER,
-    CropMasks,
-    LabelProposals,
-    MaskSide,
-    MergeClasses,
-    Proposals,
-    SplitGroundTruth,
-)
+from jaxinput.transforms.head_targets import MaskSide, SplitGroundTruth
+from jaxinput.transforms.proposals import RPN_BOX_CODER, Proposals
 
 _TARGETS = ("score_targets_*", "box_targets_*")
 #: Each resize's transform, whose default `image_size` is the recipe's.
@@ -129,14 +122,14 @@ class MaskRCNN(Proposals, Detector):
         return [
             t.Decode(masks=masked or keep_masks, scaled=self.scaled_decoding),
             self._shared(t.CleanBoxes, required=labelled),
-            None if self.use_category else MergeClasses(),
+            None if self.use_category else t.MergeClasses(),
             t.DropCrowds() if train and self.skip_crowd_during_training else None,
             t.RandomFlip() if train and self.input_rand_hflip else None,
             self._shared(_RESIZES[self.resize], image_size=self._size, **steady),
             self._shared(t.Normalize),
             t.Pad(image_size=self.canvases[0] if len(self.canvases) == 1 else None),
-            self._shared(LabelProposals, flat_targets=flat) if labelled else None,
-            self._shared(CropMasks, keep_masks=keep_masks) if masked else None,
+            self._shared(t.LabelProposals, flat_targets=flat) if labelled else None,
+            self._shared(t.CropMasks, keep_masks=keep_masks) if masked else None,
             t.GroundTruth(),
             SplitGroundTruth() if labelled else None,
             self._shared(t.PadInstances, strict=self.strict_instances),

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from jaxinput import counters, machine, normalizers
+from jaxinput import transforms as t
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.example import require
 from jaxinput.normalizers import names
@@ -21,9 +22,8 @@ from jaxinput.recipes.base import Mode, Recipe, require_fields
 from jaxinput.settings import Positive, convert
 from jaxinput.source import Source
 from jaxinput.sources.index_store import progress
-from jaxinput.transforms.audio import FitAudio, SpectrogramFormat, ToSpectrogram
+from jaxinput.transforms.audio import SpectrogramFormat
 from jaxinput.transforms.base import Map, RandomMap, Transform
-from jaxinput.transforms.values import Cast
 from jaxinput.user_source import as_source
 
 OnError = Literal["raise", "skip"]
@@ -60,13 +60,15 @@ class Spectrogram(SpectrogramFormat, Coefficients, Fitting, Recipe):
 
     def to_waves(self, spectrograms: Array) -> Array:
         """A batch's or a model's spectrograms as sound, float32 [..., audio_length, 1], in NumPy or JAX."""
-        return self._shared(ToSpectrogram).to_waves(self.normalizer.denormalize(spectrograms.astype(np.float32)))
+        found = (step for step in self.transforms("train") if isinstance(step, t.ToSpectrogram))
+        step = next(found, None) or self._shared(t.ToSpectrogram)
+        return step.to_waves(self.normalizer.denormalize(spectrograms.astype(np.float32)))
 
     def fit_normalizer(self, source: Any, *, on_error: OnError = "raise", process_index: int | None = None) -> None:
         """Fits and stores the normalizer, unless that is done. Process 0 fits, and any others wait.
 
         The records are spread evenly over `source`, and go through the training steps before the normalizer.
-        With `on_error="skip"`, those that cannot be read are counted and left out.
+        With `on_error="skip"`, those that cannot be read are counted and left out, unless most cannot.
         """
         normalizer, on_error = self.normalizer, convert(on_error, OnError, "on_error")
         if isinstance(normalizer, Fitted):
@@ -82,10 +84,10 @@ class Spectrogram(SpectrogramFormat, Coefficients, Fitting, Recipe):
 
     def _transforms(self, mode: Mode) -> Iterable[Transform | None]:
         return [
-            self._shared(FitAudio),
-            self._shared(ToSpectrogram),
+            self._shared(t.FitAudio),
+            self._shared(t.ToSpectrogram),
             self._own_normalizer,
-            self._shared(Cast, keys=("spectrogram",)),
+            self._shared(t.Cast, keys=("spectrogram",)),
         ]
 
     def _outputs(self, mode: Mode) -> tuple[str, ...]:
@@ -94,11 +96,8 @@ class Spectrogram(SpectrogramFormat, Coefficients, Fitting, Recipe):
     def _check(self, source: Source, mode: Mode) -> None:
         _require_audio(source)
         if mode == "train":
-            self.fit_normalizer(source)
-        # Now, so that workers are handed the table and a bad file is never taken for a bad record.
-        for step in self.transforms(mode):
-            if isinstance(step, normalizers.Normalizer):
-                step.load()
+            # An unreadable record stays in the plan, where the loader's on_error decides its fate at its step.
+            self.fit_normalizer(source, on_error="skip")
 
     @functools.cached_property
     def _own_normalizer(self) -> normalizers.Normalizer:
@@ -111,6 +110,8 @@ class Spectrogram(SpectrogramFormat, Coefficients, Fitting, Recipe):
         _require_audio(source)
         steps = list(itertools.takewhile(lambda step: step.name != normalizer.name, self.transforms("train")))
 
+        count, skipped = min(normalizer.normalizer_num_examples, len(source)), []
+
         def read(index: int) -> np.ndarray | None:
             try:
                 return _spectrogram(source, index, steps)
@@ -118,16 +119,18 @@ class Spectrogram(SpectrogramFormat, Coefficients, Fitting, Recipe):
                 error.at(source.locate(index))
                 if on_error == "raise":
                     raise
+                skipped.append(error)
                 counters.count("fit_records_skipped", f"The normalizer is fitted without {error}")
                 return None
 
-        count = min(normalizer.normalizer_num_examples, len(source))
         indices = [k * len(source) // count for k in range(count)]
         with ThreadPoolExecutor(min(machine.usable_cores(), _IN_FLIGHT)) as pool:
             chunks = (pool.map(read, indices[start : start + _IN_FLIGHT]) for start in range(0, count, _IN_FLIGHT))
             for found in progress(itertools.chain.from_iterable(chunks), label="Fitting", total=count):
                 if found is not None:
                     yield found[None]
+        if 2 * len(skipped) > count:
+            raise DataError(f"{len(skipped)} of the {count} records to fit on cannot be used, such as {skipped[0]}")
 
 
 def _require_audio(source: Source) -> None:

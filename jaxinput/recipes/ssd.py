@@ -16,16 +16,8 @@ from jaxinput.settings import Count, Probability, Threshold
 from jaxinput.source import Source
 from jaxinput.transforms.base import Batch, Transform
 from jaxinput.transforms.class_map import COCO_IDS, NUMBERING, ClassIds, MapClasses, numbering, outside_the_map
-from jaxinput.transforms.colour_jitter import ColorJitter, HueShift
-from jaxinput.transforms.default_boxes import (
-    BOX_CODER,
-    DefaultBoxes,
-    FractionalGroundTruth,
-    LabelDefaultBoxes,
-    RawShape,
-    TargetsAsBoxes,
-)
-from jaxinput.transforms.squeeze import RandomIoUCrop, Squeeze
+from jaxinput.transforms.colour_jitter import HueShift
+from jaxinput.transforms.default_boxes import BOX_CODER, DefaultBoxes, FractionalGroundTruth, RawShape, TargetsAsBoxes
 from jaxinput.user_source import UserSource
 
 
@@ -90,11 +82,11 @@ class SSD(DefaultBoxes, Detector):
             None if train else RawShape(),
             self._shared(t.CleanBoxes, required=train or evaluate),
             self._shared(MapClasses) if train or evaluate else None,
-            self._shared(RandomIoUCrop) if train else self._shared(Squeeze, interpolation="legacy"),
+            self._shared(t.RandomIoUCrop) if train else self._shared(t.Squeeze, interpolation="legacy"),
             t.RandomFlip() if train and self.input_rand_hflip else None,
-            self._shared(ColorJitter) if train and jitter else None,
+            self._shared(t.ColorJitter) if train and jitter else None,
             self._shared(t.Normalize),
-            self._shared(LabelDefaultBoxes) if train else None,
+            self._shared(t.LabelDefaultBoxes) if train else None,
             FractionalGroundTruth() if evaluate else None,
             self._shared(t.PadInstances, strict=self.strict_instances, fill=0) if evaluate or self._kept() else None,
             TargetsAsBoxes() if train else None,

@@ -9,8 +9,6 @@ from jaxinput.recipes.base import Mode, Recipe, require_fields
 from jaxinput.settings import Channels, Count, Size
 from jaxinput.source import Source
 from jaxinput.transforms.base import Transform
-from jaxinput.transforms.classification import RequireLabel
-from jaxinput.transforms.video import CropVideo, FlipVideo, NormalizeVideo, ResizeVideo, SampleFrames
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,13 +44,13 @@ class VideoClips(Recipe):
     def _transforms(self, mode: Mode) -> Iterable[Transform | None]:
         train = mode == "train"
         return [
-            self._shared(SampleFrames, random=train) if self.num_frames or self.frame_stride > 1 else None,
-            self._shared(ResizeVideo) if self.short_side else None,
-            self._shared(CropVideo, random=train) if self.crop_size is not None else None,
-            FlipVideo() if train and self.input_rand_hflip else None,
-            self._shared(NormalizeVideo),
+            self._shared(t.SampleFrames, random=train) if self.num_frames or self.frame_stride > 1 else None,
+            self._shared(t.ResizeVideo) if self.short_side else None,
+            self._shared(t.CropVideo, random=train) if self.crop_size is not None else None,
+            t.FlipVideo() if train and self.input_rand_hflip else None,
+            self._shared(t.NormalizeVideo),
             self._shared(t.Cast, keys=("video",)),
-            RequireLabel() if mode != "predict" else None,
+            t.RequireLabel() if mode != "predict" else None,
         ]
 
     def _outputs(self, mode: Mode) -> tuple[str, ...]:

@@ -80,6 +80,8 @@ class Mixture(Source):
         if "masks" not in self.fields:
             example.pop("masks", None)
         if self.class_names and key is not None and key in example:
+            if key == "label" and np.size(example[key]) > 1:
+                raise DataError("The label is a vector, which cannot be merged by name. Give one class number instead.")
             example[key] = self._renumbered(dataset, example[key])
         return example
 

@@ -16,6 +16,7 @@ from jaxinput.ops.compositing import retoned, untoned
 from jaxinput.ops.image import DeferredImage
 from jaxinput.settings import Probability
 from jaxinput.source import Source
+from jaxinput.transforms.any_size import PadWithSizes
 from jaxinput.transforms.base import Combine, Map, Transform
 from jaxinput.transforms.classification import RequireLabel
 from jaxinput.transforms.geometry import image_of
@@ -81,6 +82,10 @@ class _Blend(Combine):
         kind = type(self).__name__
         if source.known_to_lack("label"):
             raise ConfigError(f"{kind} needs a label per image, and this dataset has none. For boxes, use Mosaic.")
+        if source.known_to_lack("image"):
+            raise ConfigError(f"{kind} blends still images, and this dataset has none. Leave the step out.")
+        if any(isinstance(step, PadWithSizes) for step in earlier):
+            raise ConfigError(f"{kind} blends images of one size, and these keep their own. Set an image_size.")
         if not any(isinstance(step, SoftLabels) for step in earlier):
             count = max(source.class_names) + 1 if source.class_names else "..."
             raise ConfigError(

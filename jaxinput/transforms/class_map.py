@@ -1,4 +1,4 @@
-"""Renumbering a dataset's classes as 1, 2, 3 and so on, without gaps."""
+"""Renumbering a dataset's classes: as 1, 2, 3 and so on without gaps, or all as 1."""
 
 import collections
 import dataclasses
@@ -69,6 +69,16 @@ class MapClasses(Map):
     @functools.cached_property
     def _numbering(self) -> dict[int, int]:
         return numbering(self.ids_for({}))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MergeClasses(Map):
+    """Gives every instance the class 1."""
+
+    name: str = "merge_classes"
+
+    def map(self, example: Example) -> Example:
+        return {**example, "classes": np.ones(len(require(example, "classes", "MergeClasses")), np.int32)}
 
 
 def numbering(class_ids: tuple[int, ...]) -> dict[int, int]:

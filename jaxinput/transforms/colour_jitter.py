@@ -41,7 +41,7 @@ class ColorJitter(RandomMap):
         if image.tone is not PLAIN:
             raise ConfigError(
                 f"The step {self.name!r} needs pixels in 0..255, but the image is normalised. Put the step earlier, "
-                'as with insert(step, before="normalize").'
+                'as with insert(step, before="normalize", modes="train").'
             )
         a, b, c, d = (2 * draw - 1 for draw in rng.random(4).tolist())
         amounts = np.array((a * self.brightness, 1 + b * self.contrast, 1 + c * self.saturation, d * self.hue), "f4")

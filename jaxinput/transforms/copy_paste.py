@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from typing import ClassVar
 
 import numpy as np
 
@@ -15,7 +16,6 @@ from jaxinput.ops.masks import DeferredMasks
 from jaxinput.settings import Probability, Threshold
 from jaxinput.source import Source
 from jaxinput.transforms.base import Combine, Transform
-from jaxinput.transforms.decode import Decode
 from jaxinput.transforms.geometry import boxes_of, image_of
 from jaxinput.transforms.joining import MIN_SIDE, Part, check_before_targets, joined
 from jaxinput.transforms.user import Apply
@@ -39,23 +39,19 @@ class CopyPaste(Combine):
     instance_probability: Threshold = 0.5
     min_visibility: Probability = 0.1
 
+    needs_masks: ClassVar[bool] = True
+
     @property
     def num_extra(self) -> int:
         return 1
 
     def check(self, source: Source, earlier: Sequence[Transform]) -> None:
         check_before_targets(self, source, earlier)
-        # A user's own step may make the masks.
-        maker = max((n for n, step in enumerate(earlier) if isinstance(step, Apply) and step.key is None), default=-1)
-        if "masks" not in source.fields and (maker < 0 or source.known_to_lack("masks")):
+        made_later = any(isinstance(step, Apply) and step.key is None for step in earlier)  # By a user's own step.
+        if "masks" not in source.fields and (not made_later or source.known_to_lack("masks")):
             raise ConfigError(
                 "CopyPaste cuts objects out by their masks, but this dataset has only: "
                 f"{', '.join(sorted(source.fields))}. Use a dataset with masks, or Mosaic, which needs none."
-            )
-        if any(isinstance(step, Decode) and not step.masks for step in earlier[maker + 1 :]):
-            raise ConfigError(
-                "CopyPaste cuts objects out by their masks, but this recipe drops them when it decodes. Set "
-                'include_mask=True, or use recipe.replace("decode", transforms.Decode(masks=True), modes="train").'
             )
 
     def combine(self, example: Example, rng: np.random.Generator, extra: Callable[[int], Example]) -> Example:

@@ -11,10 +11,10 @@ from jaxinput.ops.anchors import Anchors
 from jaxinput.ops.box_coding import BoxCoder
 from jaxinput.source import Source
 from jaxinput.transforms.base import Transform
-from jaxinput.transforms.class_map import MapClasses
+from jaxinput.transforms.class_map import MapClasses, MergeClasses
 from jaxinput.transforms.default_boxes import BOX_CODER, LabelDefaultBoxes
 from jaxinput.transforms.labels import LabelAnchors
-from jaxinput.transforms.two_stage import RPN_BOX_CODER, LabelProposals, MergeClasses
+from jaxinput.transforms.proposals import RPN_BOX_CODER, LabelProposals
 
 Canvas = tuple[int, int]
 

@@ -39,6 +39,15 @@ def test_each_host_gets_its_settings_and_the_exact_arguments(cluster):
     assert re.fullmatch(r"127\.0\.0\.1:\d+", address)
 
 
+@pytest.mark.parametrize("proxy", [{}, {"https_proxy": "http://127.0.0.1:9"}])
+def test_a_proxy_is_bypassed_only_where_there_is_one(cluster, proxy):
+    for name in ("grpc_proxy", "https_proxy", "http_proxy"):
+        cluster.environment.pop(name, None)
+    cluster.environment.update(proxy)
+    printed = cluster.run("local.py", "-n", 1, "--dry-run", "--", "true").stdout
+    assert ("no_grpc_proxy=127.0.0.1" in printed) == bool(proxy)
+
+
 def test_the_hosts_form_one_jax_cluster(cluster):
     program = """
 import os, jax

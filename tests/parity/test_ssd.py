@@ -13,7 +13,7 @@ from jaxinput.ops import boxes as box_ops
 from jaxinput.ops import codecs, colour_jitter
 from jaxinput.ops.image import PLAIN
 from jaxinput.recipes import SSD
-from jaxinput.transforms.squeeze import RandomIoUCrop
+from jaxinput.transforms import RandomIoUCrop
 from tests.parity.replay import Pinned, one_device, recorded_example, replay
 
 WHOLE = 0.99  # The draw that ends the crop's search with the whole image.

@@ -10,7 +10,7 @@ import jaxinput
 from jaxinput import DataError, Loader, transforms
 from jaxinput.errors import ConfigError
 from jaxinput.recipes import Classification
-from jaxinput.transforms.crops import RandomResizedCrop, ResizedCenterCrop
+from jaxinput.transforms import RandomResizedCrop, ResizedCenterCrop
 from tests.promises import assert_same, built_by_hosts, check_promises
 
 MEAN, STDDEV = np.array([123.675, 116.28, 103.53]), np.array([58.395, 57.12, 57.375])

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from jaxinput import Loader, counters, open_source
+from jaxinput import Loader, counters, open_source, transforms
 from jaxinput.config import resolve
 from jaxinput.errors import ConfigError, DataError
-from jaxinput.recipes.spectrogram import Spectrogram
+from jaxinput.recipes import Spectrogram
 from tests.promises import check_promises
 from tests.sources.records import write_tfrecord
 
@@ -101,6 +101,33 @@ def test_a_bad_record_stops_the_fit_by_name_or_is_counted(tmp_path, caplog, monk
     recipe.fit_normalizer(source, on_error="skip")
     assert "record 3" in caplog.text
     assert "all 7 examples" in caplog.text
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+def test_a_loaders_fit_leaves_a_bad_record_to_its_on_error(tmp_path, on_error):
+    source, recipe = notes(), Spectrogram(**SMALL, data_normalizer=SIMPLE, train_root_dir=tmp_path)
+    source[3]["sample_rate"] = 8000
+    loader = Loader(source, recipe, global_batch_size=8, on_error=on_error)
+    if on_error == "skip":
+        assert np.abs(loader.batch_at(0, local=True)["spectrograms"]).max() == pytest.approx(0.8, abs=1e-5)
+    else:
+        with pytest.raises(DataError, match=r"record 3.*8000 Hz"):
+            loader.batch_at(0, local=True)
+
+
+def test_nothing_is_stored_if_most_records_are_unusable(tmp_path):
+    source = [{**note, "sample_rate": 8000} for note in notes(5)] + notes(3)
+    recipe = Spectrogram(**SMALL, data_normalizer=SIMPLE, train_root_dir=tmp_path)
+    with pytest.raises(DataError, match=r"5 of the 8 records.*resample=True"):
+        first_batch(source, recipe, "train")
+    assert not recipe.normalizer.exists()
+
+
+def test_the_way_back_follows_a_replaced_step():
+    linear = Spectrogram(**SMALL, data_type="linear")
+    replaced = Spectrogram(**SMALL).replace("spectrogram", transforms.ToSpectrogram(**SMALL, data_type="linear"))
+    values = first_batch(notes(), replaced)["spectrograms"]
+    np.testing.assert_array_equal(replaced.to_waves(values), linear.to_waves(values))
 
 
 def test_a_state_survives_moving_the_table_but_not_fitting_it_again(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 
 import jaxinput
 from jaxinput import ConfigError, DataError, Loader, mix
-from jaxinput.recipes.mask_rcnn import MaskRCNN
+from jaxinput.recipes import MaskRCNN
 from tests.promises import check_promises
 
 
@@ -103,6 +103,9 @@ def test_labels_merge_too_and_a_repeated_name_stays_two_classes():
     source = mix([first, second])
     assert [int(source[index]["label"]) for index in range(6)] == [0, 1, -1, 0, 2, -1]
     assert source.class_names == {0: "crane", 1: "heron", 2: "crane"}
+    second[0]["label"] = [1, 0]
+    with pytest.raises(DataError, match="dataset 1 of the mixture: record 0: The label is a vector"):
+        source[3]
 
 
 def test_ids_are_numeric_only_if_no_two_datasets_share_one():

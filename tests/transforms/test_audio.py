@@ -3,7 +3,7 @@ import pytest
 
 from jaxinput import counters
 from jaxinput.errors import ConfigError, DataError
-from jaxinput.transforms.audio import FitAudio, ToSpectrogram
+from jaxinput.transforms import FitAudio, ToSpectrogram
 
 
 def tone(hertz, rate, seconds=0.25):

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from jaxinput import ConfigError, DataError, Loader
-from jaxinput.recipes.classification import Classification
-from jaxinput.transforms.blending import CutMix, MixUp, SoftLabels
+from jaxinput.recipes import Classification
+from jaxinput.transforms import CutMix, MixUp, SoftLabels
 from tests.promises import assert_same, check_promises
 
 #: An image of class k is 240 in channel k and 0 in the others, so a blend's mean colour is its soft label.
@@ -42,6 +42,11 @@ def test_the_promises_hold_and_the_batch_keeps_its_form_when_the_step_ends(kind)
     np.testing.assert_array_equal(batches[2]["soft_labels"], np.eye(3)[batches[2]["labels"]])
 
 
+def test_worker_processes_blend_alike():
+    recipe = BASE.insert(CutMix(probability=0.5)).insert(MixUp())
+    check_promises(lambda **options: Loader(SOURCE, recipe, global_batch_size=8, **options), workers=True)
+
+
 def test_soft_labels_are_smoothed_and_checked():
     step = SoftLabels(num_classes=4, smoothing=0.2)
     for label in (1, [0, 1, 0, 0]):
@@ -59,6 +64,9 @@ def test_what_cannot_work_is_refused(shapes):
     assert mended.element_spec["soft_labels"].shape == (8, 3)
     with pytest.raises(ConfigError, match="needs a label per image"):
         Loader(shapes, BASE.insert(CutMix()), global_batch_size=8)
+    any_size = Classification(image_size=None).insert(SoftLabels(num_classes=3)).insert(MixUp())
+    with pytest.raises(ConfigError, match="Set an image_size"):
+        Loader(SOURCE, any_size, global_batch_size=8)
     early = Classification().insert(MixUp(), after="decode").insert(SoftLabels(num_classes=3), before="mix_up")
     with pytest.raises(ConfigError, match="brings them to one size"):
         Loader(SOURCE, early, global_batch_size=8).batch_at(0, local=True)

@@ -13,7 +13,7 @@ from jaxinput import transforms as t
 from jaxinput.errors import ConfigError
 from jaxinput.ops import colour_jitter
 from jaxinput.ops.image import DeferredImage, JitteredImage
-from jaxinput.transforms.colour_jitter import ColorJitter
+from jaxinput.transforms import ColorJitter
 from tests.parity.replay import one_device
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (9, 13, 3), np.uint8)
@@ -87,5 +87,5 @@ def test_a_jitter_that_ends_gives_the_same_batches_when_compact():
 
 
 def test_a_normalised_image_is_refused():
-    with pytest.raises(ConfigError, match='before="normalize"'):
+    with pytest.raises(ConfigError, match='before="normalize", modes="train"'):
         ColorJitter().random_map(t.Normalize().map({"image": PIXELS}), np.random.default_rng(0))

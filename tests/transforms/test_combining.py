@@ -13,11 +13,8 @@ from jaxinput.loading.pipeline import Row
 from jaxinput.ops import compositing
 from jaxinput.ops.compositing import Tile, TiledImage, Tiles
 from jaxinput.ops.image import DeferredImage
-from jaxinput.recipes import EfficientDet, RetinaNet
-from jaxinput.recipes.mask_rcnn import MaskRCNN
-from jaxinput.recipes.ssd import SSD
-from jaxinput.transforms.copy_paste import CopyPaste
-from jaxinput.transforms.mosaic import Mosaic
+from jaxinput.recipes import SSD, EfficientDet, MaskRCNN, RetinaNet
+from jaxinput.transforms import CopyPaste, Mosaic
 from tests.promises import assert_same, check_promises
 
 RECIPES = {
@@ -32,7 +29,7 @@ RECIPES = {
 
 
 def with_step(recipe, step, *, masks=False):
-    if masks or isinstance(step, CopyPaste):
+    if masks and not step.needs_masks:
         recipe = recipe.replace("decode", t.Decode(masks=True), modes="train")
     return recipe.insert(step, after="resize")
 
@@ -168,6 +165,13 @@ def test_the_promises_hold(shapes, name, step):
         assert_same(batches[2], plain.batch_at(2))
 
 
+def test_every_way_to_sample_keeps_the_promises_in_worker_processes(shapes):
+    source = jaxinput.mix([shapes, shapes], [3, 1])
+    recipe = with_step(with_step(RECIPES["retinanet"], Mosaic(until_step=2)), CopyPaste(probability=0.5))
+    settings = {"global_batch_size": 8, "repeat_factor_threshold": 0.9, "locality": 2}
+    check_promises(lambda **options: Loader(source, recipe, **settings, **options), workers=True)
+
+
 class Damaged:
     def __init__(self, source, bad):
         self.source, self.bad = source, bad
@@ -199,7 +203,6 @@ def test_what_cannot_work_is_refused_when_the_loader_is_made(shapes):
     bare = [{key: value for key, value in shapes[0].items() if key != "masks"}]
     for source, recipe, reason in [
         (bare, with_step(RECIPES["retinanet"], CopyPaste()), "by their masks, but this dataset has only"),
-        (shapes, RECIPES["retinanet"].insert(CopyPaste(), after="resize"), r"drops them.*Decode\(masks=True\)"),
         *((shapes, recipe.insert(Mosaic()), 'after="resize"') for recipe in RECIPES.values()),
     ]:
         with pytest.raises(ConfigError, match=reason):
@@ -214,8 +217,7 @@ def test_a_config_file_inserts_both(shapes, tmp_path):
         "base: mask_rcnn\nimage_size: 128\ngt_mask_size: 14\ninsert:\n"
         "  - {transform: {Mosaic: {until_step: 5}}, after: resize}\n  - {transform: CopyPaste, after: mosaic}\n"
     )
-    custom = {"Mosaic": Mosaic, "CopyPaste": CopyPaste}
-    loader = jaxinput.load(path, data=shapes, global_batch_size=8, custom_transforms=custom)
+    loader = jaxinput.load(path, data=shapes, global_batch_size=8)
     recipe = RECIPES["mask_rcnn"].insert(Mosaic(until_step=5), after="resize").insert(CopyPaste(), after="mosaic")
     assert_same(loader.batch_at(1, local=True), Loader(shapes, recipe, global_batch_size=8).batch_at(1, local=True))
     assert "mosaic" not in [step.name for step in loader.recipe.transforms("eval")]

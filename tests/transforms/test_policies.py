@@ -7,8 +7,8 @@ import pytest
 from jaxinput.errors import ConfigError
 from jaxinput.example import EXTRA_INSTANCE_KEYS
 from jaxinput.ops.augment.tables import POLICIES
-from jaxinput.transforms import FitLongSide, Normalize, RandomFlip, policies
-from jaxinput.transforms.policies import AugMix, AutoAugment, GridMask, RandAugment, policy_transform
+from jaxinput.transforms import AugMix, AutoAugment, FitLongSide, GridMask, Normalize, RandAugment, RandomFlip, policies
+from jaxinput.transforms.policies import policy_transform
 from tests.ops.test_augment import OnlyRandom
 
 EVERY = [

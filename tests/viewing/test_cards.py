@@ -8,7 +8,6 @@ import pytest
 import jaxinput
 from jaxinput import ConfigError, Loader, recipes
 from jaxinput import transforms as t
-from jaxinput.transforms.blending import CutMix, SoftLabels
 
 STILL = {"brightness": 0, "contrast": 0, "saturation": 0, "hue": 0}
 DETECTORS = {
@@ -89,7 +88,7 @@ def test_labels_padding_rows_and_a_users_own_scale_are_shown():
     recipe = recipes.Classification(image_size=8)
     shown = cards(Loader(source, recipe, global_batch_size=8, mode="eval"), rows=range(3))
     assert [card.detail for card in shown] == ["dark", "light", "padding"]
-    loader = Loader(source, recipe.insert(SoftLabels(num_classes=2)).insert(CutMix()), global_batch_size=8)
+    loader = Loader(source, recipe.insert(t.SoftLabels(num_classes=2)).insert(t.CutMix()), global_batch_size=8)
     for card in cards(loader):
         assert f"light ({np.mean(card.picture) / 200:.0%})" in card.detail or card.detail == "dark (100%)"
     ramp = [{"image": np.linspace(-1, 1, 16).reshape(4, 4)}]
