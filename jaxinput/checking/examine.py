@@ -12,7 +12,7 @@ from jaxinput.checking.trial import Trial
 from jaxinput.errors import ConfigError, DataError, StorageError
 from jaxinput.example import Example
 from jaxinput.loading.schema import ShapeError
-from jaxinput.ops.mask_codecs import decode_mask
+from jaxinput.ops.mask_codecs import check_mask
 from jaxinput.source import Source, image_size
 from jaxinput.transforms.decode import Decode
 from jaxinput.transforms.instances import CleanBoxes
@@ -60,7 +60,7 @@ def examine(source: Source, trial: Trial | None, index: int) -> Examined:
         example = attempt(lambda: source[index], "unreadable", fatal=used)
         # A recipe may begin with the user's own decoding, so with one it is the recipe that decides.
         if example is not None and attempt(lambda: _measure(example, record), "unreadable", fatal=trial is None):
-            attempt(lambda: _decode_masks(example), "bad_mask", fatal=trial is None)
+            attempt(lambda: _check_masks(example), "bad_mask", fatal=trial is None)
     with counters.collecting() as effects:
         if not used:
             counters.count("records_left_out", "The recipe does not use the record, as with one that has no objects.")
@@ -92,12 +92,12 @@ def _measure(example: Example, record: Examined) -> bool:
     return True
 
 
-def _decode_masks(example: Example) -> None:
+def _check_masks(example: Example) -> None:
     if "image" in example:
         height, width = image_size(example)
         for number, mask in enumerate(example.get("masks", ())):
             try:
-                decode_mask(mask, height, width)
+                check_mask(mask, height, width)
             except DataError as error:
                 raise DataError(f"Instance {number}: {error.cause}") from None
 

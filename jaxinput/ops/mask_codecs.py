@@ -1,6 +1,6 @@
 """Encoded instance masks into arrays: image files, COCO polygons and both kinds of COCO RLE."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -17,11 +17,49 @@ _MAX_COORDINATE = 1e8
 _FIX = "Fix or remove the annotation's segmentation."
 
 
+class _Runs(NamedTuple):
+    lengths: np.ndarray
+
+
 def decode_mask(encoded: Any, height: int, width: int) -> np.ndarray:
     """Decodes one entry of an example's `masks` to uint8 [height, width] of 0 and 1, in any memory order.
 
     A mask that is not annotated is empty. A polygon of fewer than three points is dropped and counted.
     """
+    form = _checked(encoded, height, width)
+    if isinstance(form, np.ndarray):
+        return form
+    if isinstance(form, _Runs):
+        return _expanded(form.lengths, height, width)
+    if not form:
+        return np.zeros((height, width), np.uint8)
+    parts = [_unpacked(rle["counts"]) for rle in coco_mask.frPyObjects(form, height, width)]
+    mask = _expanded(parts[0], height, width)
+    for runs in parts[1:]:
+        mask |= _expanded(runs, height, width)
+    return mask
+
+
+def check_mask(encoded: Any, height: int, width: int) -> None:
+    """Raises and counts what `decode_mask` would, without drawing polygons or RLE."""
+    _checked(encoded, height, width)
+
+
+def bounds(segmentation: Any) -> tuple[float, float, float, float]:
+    """The left, top, right and bottom edge of a parsed COCO `segmentation`."""
+    if not isinstance(segmentation, dict):
+        points = np.concatenate([_numbers(part, "polygon's coordinates") for part in segmentation])
+        (left, top), (right, bottom) = points.reshape(-1, 2).min(axis=0), points.reshape(-1, 2).max(axis=0)
+        return left, top, right, bottom
+    height, width = map(int, segmentation.get("size", ()))
+    codecs.check_size(height, width)
+    rle = {"size": [height, width], "counts": _runs(segmentation, height, width).astype(int).tolist()}
+    left, top, across, down = coco_mask.toBbox(coco_mask.frPyObjects(rle, height, width))
+    return left, top, left + across, top + down
+
+
+def _checked(encoded: Any, height: int, width: int) -> np.ndarray | _Runs | list[list[float]]:
+    """The mask as pixels, as runs or as polygons."""
     codecs.check_size(height, width)
     if isinstance(encoded, bytes | bytearray | memoryview):
         data = bytes(encoded)
@@ -36,23 +74,10 @@ def decode_mask(encoded: Any, height: int, width: int) -> np.ndarray:
         _check_shape(encoded.shape, height, width)
         return (encoded != 0).view(np.uint8)
     if isinstance(encoded, dict) and encoded:
-        return _expanded(_runs(encoded, height, width), height, width)
+        return _Runs(_runs(encoded, height, width))
     if encoded is None or isinstance(encoded, list | tuple | dict):
-        return _from_polygons(list(encoded or ()), height, width)
+        return _outlines(list(encoded or ()))
     raise DataError(f"A mask is {encoded!r:.40}, not polygons, RLE or an image file. {_FIX}")
-
-
-def bounds(segmentation: Any) -> tuple[float, float, float, float]:
-    """The left, top, right and bottom edge of a parsed COCO `segmentation`."""
-    if not isinstance(segmentation, dict):
-        points = np.concatenate([_numbers(part, "polygon's coordinates") for part in segmentation])
-        (left, top), (right, bottom) = points.reshape(-1, 2).min(axis=0), points.reshape(-1, 2).max(axis=0)
-        return left, top, right, bottom
-    height, width = map(int, segmentation.get("size", ()))
-    codecs.check_size(height, width)
-    rle = {"size": [height, width], "counts": _runs(segmentation, height, width).astype(int).tolist()}
-    left, top, across, down = coco_mask.toBbox(coco_mask.frPyObjects(rle, height, width))
-    return left, top, left + across, top + down
 
 
 def _check_shape(shape: Any, height: int, width: int) -> None:
@@ -93,7 +118,7 @@ def _unpacked(text: bytes) -> np.ndarray:
     return runs
 
 
-def _from_polygons(polygons: list[Any], height: int, width: int) -> np.ndarray:
+def _outlines(polygons: list[Any]) -> list[list[float]]:
     if polygons and isinstance(polygons[0], int | float):  # One polygon, without the list around it.
         polygons = [polygons]
     outlines = []
@@ -109,13 +134,7 @@ def _from_polygons(polygons: list[Any], height: int, width: int) -> np.ndarray:
         if np.abs(points).max() > _MAX_COORDINATE or np.abs(points[2:] - points[:-2]).sum() > _MAX_OUTLINE:
             raise DataError(f"A polygon is far larger than its image, or far outside it. {_FIX}")
         outlines.append(points.tolist())
-    if not outlines:
-        return np.zeros((height, width), np.uint8)
-    parts = [_unpacked(rle["counts"]) for rle in coco_mask.frPyObjects(outlines, height, width)]
-    mask = _expanded(parts[0], height, width)
-    for runs in parts[1:]:
-        mask |= _expanded(runs, height, width)
-    return mask
+    return outlines
 
 
 def _numbers(values: Any, what: str) -> np.ndarray:

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -58,7 +59,7 @@ def category_id(value: CategoryId | float) -> CategoryId:
 
 
 def resolve(
-    declared: Mapping[int, str] | Mapping[CategoryId, str],
+    declared: Mapping[Any, str],
     *,
     where: str,
     used: Collection[CategoryId] = (),
@@ -133,7 +134,8 @@ def _by_name(
     free: dict[str, list[int]] = {}
     for number, name in sorted(imposed.items()):
         free.setdefault(name, []).append(number)
-    ids, problems = {}, {}
+    ids: dict[CategoryId, int] = {}
+    problems = {}
     # Of a list that has only some of those, the id must tell which.
     lacking = set(collections.Counter(imposed.values()) - collections.Counter(real.values()))
     for key, name in real.items():

@@ -17,7 +17,7 @@ from jaxinput.sources.target import PathLike, Target
 
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[{\]])[^\0]{0,8}($|[^\0])')
 _COCO_KEY = re.compile(r'"(images|annotations|categories|licenses|info)"\s*:')
-_TELLING_NAME = re.compile("annotations|instances|coco|lvis", re.IGNORECASE)
+_TELLING_NAME = re.compile("annotations|instances|labels|coco|lvis", re.IGNORECASE)
 _MOST_FILES_A_FOLDER = 64
 
 

@@ -64,7 +64,7 @@ def open(
     )
     used = index.metadata["used"]
     names = _class_list(target, root, set(own) - {""}) if used else []
-    declared: dict[classes.CategoryId, str] = {name: name for name in names}
+    declared = {name: name for name in names}
     return _FolderImages(
         index=index,
         storage=target.storage,

@@ -311,7 +311,10 @@ def _file_system(url: str, options: Mapping[str, Any]) -> Any:
 @contextlib.contextmanager
 def replacing(path: str) -> Iterator[str]:
     """Gives a hidden local name to write to, which takes the place of `path` if the block succeeds."""
-    os.makedirs(parent(path), exist_ok=True)
+    with contextlib.suppress(PermissionError):
+        os.makedirs(parent(path), exist_ok=True)
+    if not os.access(parent(path), os.W_OK | os.X_OK):
+        raise StorageError(f"Cannot write in {parent(path)}. Check the permissions, or use a folder of your own.")
     partial = join(parent(path), f".{basename(path)}.{uuid.uuid4().hex[:12]}.partial")
     try:
         yield partial

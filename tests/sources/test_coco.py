@@ -328,3 +328,11 @@ def test_a_long_list_comes_in_bounded_pieces():
     data = json.dumps({"items": [{"box": [1, 2]}] * 1000}).encode()
     pieces = json_stream.members(data[start : start + 100] for start in range(0, len(data), 100))
     assert max(len(piece) for _, piece in pieces) < 150
+
+
+def test_a_worker_is_sent_no_more_for_many_annotations_than_for_few(tmp_path):
+    def sent(count):
+        content = coco([image(n) for n in range(count)], [annotation(n, id=n) for n in range(count)])
+        return len(pickle.dumps(open_source(write_coco(tmp_path / f"{count:05}", content))))
+
+    assert sent(10_000) == sent(1)
