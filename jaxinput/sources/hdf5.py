@@ -1,5 +1,6 @@
 """HDF5 files of video clips or still images: a dataset for each field, and a record for each entry."""
 
+import contextlib
 import functools
 import math
 import operator
@@ -85,6 +86,14 @@ class Hdf5Source(Source):
             labels = np.array([*(self._class_map.pipeline_ids.get(name, -1) for name in names), -1], np.int32)[labels]
         records = np.flatnonzero(labels >= 0).astype(np.int32)
         return records, labels[records]
+
+    def holds_fractions(self) -> bool:
+        """Whether the pictures are floats that, by the first of them, have been divided by 255 already."""
+        for field, forms in self._index.metadata["forms"].items():
+            if field in naming.PICTURES and np.dtype(indexing.Form(*forms[0]).dtype).kind == "f":
+                with contextlib.suppress(DataError):  # It is raised or skipped at the record's step.
+                    return bool(0 < self.read(0)[field].max(initial=0) <= 1)
+        return False
 
     def _place(self, index: int) -> tuple[int, int]:
         """The record's file, and its row there."""
@@ -187,7 +196,14 @@ def open(
         )
     declared = {name: name for name in index.metadata["label_names"]}
     class_map = classes.resolve(declared, where=target.name, class_names=class_names, first=0)
-    return Hdf5Source(index, root, target.storage, span, class_map)
+    source = Hdf5Source(index, root, target.storage, span, class_map)
+    if source.holds_fractions():
+        logger.warning(
+            "%s: The first picture's values are at most 1, but the recipes' mean_rgb and stddev_rgb are for 0..255 by "
+            "default. Give them in the data's units, or use 0 and 1 to leave the values alone.",
+            target.name,
+        )
+    return source
 
 
 def _files(target: Target, root: str, split: str | None) -> tuple[list[Entry], str | None]:

@@ -342,3 +342,18 @@ def test_files_from_other_projects(shared):
     sleap = open_source(folder / "sleap")
     assert (len(sleap), sleap.fields) == (1, {"image"})
     assert Image.open(io.BytesIO(sleap[0]["image"])).size == (384, 384)
+
+
+@pytest.mark.parametrize(
+    ("scale", "name", "warning"),
+    [
+        (255.0, "labels", None),
+        (1.0, "labels", "values are at most 1"),
+        (255.0, "actions", "one of 'actions' [4] holds"),
+    ],
+)
+def test_opening_warns_of_scaled_pictures_and_of_labels_under_another_name(tmp_path, caplog, scale, name, warning):
+    with h5py.File(tmp_path / "clips.h5", "w") as file:
+        file["images"], file[name], file["names"] = np.full((4, 2, 6, 6, 3), scale / 2), np.arange(4), [b"a", b"b"]
+    jaxinput.open_source(tmp_path / "clips.h5")
+    assert [warning in message for message in caplog.messages] == ([True] if warning else [])

@@ -51,9 +51,16 @@ def build(
     axes: str | None,
     split: str | None,
 ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    notes = []
     if fields is None:
         with access.opened(entries[0], storage) as file:
-            fields = naming.find_fields(access.datasets(file), split, entries[0].path)
+            found = access.datasets(file)
+            fields = naming.find_fields(found, split, entries[0].path)
+            if "label" not in fields and (others := naming.beside(found, fields[naming.PICTURE])):
+                notes.append(
+                    f"No dataset is named as labels are. If one of {naming.listing(others)} holds them, say so, as in "
+                    'fields={"video": NAME, "label": NAME}, with "image" for still images.'
+                )
     files = [_describe(entry, storage, fields) for entry in entries]
     picture = next((field for field in (*naming.PICTURES, naming.PICTURE) if field in fields), None)
     axes = _axes(entries, files, picture, axes)
@@ -68,7 +75,7 @@ def build(
         "starts": np.cumsum([0, *counts]),
         "samples": np.array([zlib.crc32(sample) for sample in samples]),
     }
-    metadata: dict[str, Any] = {"axes": axes, "forms": {}, "label_names": [], "notes": []}
+    metadata: dict[str, Any] = {"axes": axes, "forms": {}, "label_names": [], "notes": notes}
     for field in fields:
         stored = [file[field] for file in files]
         labels = [each.labels for each in stored if each.labels is not None]
@@ -87,7 +94,7 @@ def build(
         columns[f"{name}.starts"] = np.cumsum([0, *(len(each.blocks.places) for each in stored)])
         if not whole and (together := max(each.packed_together for each in stored)) >= _WASTEFUL_CHUNK:
             note = f"Reading one record of {stored[0].name!r} unpacks {together} of them, which is slow."
-            metadata["notes"].append(f"{note} {access.REPACK}")
+            notes.append(f"{note} {access.REPACK}")
     return columns, metadata
 
 

@@ -57,6 +57,13 @@ def find_fields(found: Mapping[str, Any], split: str | None, where: str) -> dict
     return {PICTURE: names[0], **({"label": labels[0]} if labels else {})}
 
 
+def beside(found: Mapping[str, Any], picture: str) -> dict[str, Any]:
+    """The other datasets of the picture's place and length."""
+    length = found[picture].shape[:1]
+    near = (name for name in found if name != picture and _place(name) == _place(picture))
+    return {name: found[name] for name in near if (found[name].shape or ())[:1] == length}
+
+
 def check_axes(axes: object) -> None:
     letters = axes.removeprefix("N") if isinstance(axes, str) else ""
     if len(set(letters)) < len(letters) or not set("HW") <= set(letters) <= set("THWC"):
