@@ -1,5 +1,6 @@
 """The base of recipes and transforms: frozen dataclasses whose settings are checked once, when they are made."""
 
+import copyreg
 import dataclasses
 import difflib
 import functools
@@ -25,6 +26,8 @@ FloatName = Literal["float32", "bfloat16", "float16"]
 #: One side of a square, (height, width), or "WIDTHxHEIGHT" as the EfficientDet reader writes it.
 Size = Count | tuple[Count, Count] | str
 Channels = float | tuple[float, float, float]
+# A user's subclass is pickled by value for worker processes, and its fields' annotations with it.
+copyreg.pickle(msgspec.Meta, lambda meta: (functools.partial(msgspec.Meta, **dict(meta.__rich_repr__())), ()))
 _TRUTH = {"yes": True, "on": True, "no": False, "off": False}  # As YAML 1.1 spells them.
 
 
@@ -36,7 +39,7 @@ class Settings:
     spellings: ClassVar[Mapping[str, str]] = {}
 
     def __new__(cls, *args: Any, **settings: Any) -> Self:
-        known = _annotations(cls)
+        known = {field.name for field in dataclasses.fields(cls)}
         for name in settings:
             if name not in known:
                 raise unknown_name(f"{cls.__name__} has no setting", name, known, cls.spellings)
@@ -55,11 +58,13 @@ class Settings:
     def changed_settings(self) -> dict[str, Any]:
         """The settings that differ from their defaults."""
         values = {field: getattr(self, field.name) for field in dataclasses.fields(self) if field.repr}
-        return {field.name: value for field, value in values.items() if value != field.default}
+        return {field.name: value for field, value in values.items() if not _equal(value, field.default)}
 
 
 def convert(value: Any, annotation: Any, label: str) -> Any:
     """`value` as the annotated type, or a `ConfigError` about `label`."""
+    if isinstance(annotation, type) and annotation.__module__ != "builtins" and isinstance(value, annotation):
+        return value
     try:
         return _converted(_plain(value), annotation)
     except msgspec.ValidationError as error:
@@ -134,6 +139,10 @@ def _plain(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         raise msgspec.ValidationError("Expected a finite number")
     return value
+
+
+def _equal(value: Any, default: Any) -> bool:
+    return not isinstance(value, np.ndarray) and bool(value == default)
 
 
 def _shown(value: Any) -> str:

@@ -34,6 +34,8 @@ class UserSource(Source):
 
     def read_id(self, index: int) -> int | str:
         value = self._records.id_at(index) if self.has_ids else index
+        if isinstance(value, bytes):
+            return value.decode(errors="surrogateescape")
         return value.item() if isinstance(value, np.generic) else value
 
     @property

@@ -1,8 +1,9 @@
 """Builds rows of a batch in place. It runs in any thread of any process, and gives the same bytes in each."""
 
 import dataclasses
+import hashlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 
 import numpy as np
 
@@ -15,10 +16,13 @@ from jaxinput.loading.plan import PADDING
 from jaxinput.loading.schema import Schema, ShapeError
 
 _MOST_ATTEMPTS = 32
+_SAMPLED_ROWS = 4
 # After these, a substitute may come from any bucket, since a small one can be bad throughout.
 _OWN_BUCKET_ATTEMPTS = 4
 # Rows go through the stages together for about this long, which bounds the memory that their pixels take.
 _GROUP_SECONDS = 0.04
+#: Makes the schema of an example, given the example's own fields that the batcher has overwritten.
+Describer = Callable[[Example, Set[str]], Schema]
 
 
 @dataclasses.dataclass
@@ -47,7 +51,7 @@ class Batcher:
         self.schemas: dict[int, Schema] = {}
         self._source_ids, self._with_ids, self._skip = source_ids, with_ids, skip
 
-    def learn(self, step: int, rows: np.ndarray, describe: Callable[[Example], Schema]) -> None:
+    def learn(self, step: int, rows: np.ndarray, describe: Describer) -> None:
         """Builds one example of each bucket. Where it can, it takes one that this host needs for `step` anyway."""
         schemas = {}
         for bucket in self.plan.buckets:
@@ -92,6 +96,13 @@ class Batcher:
             outcome.error = error
         lane.record = None
         return outcome
+
+    def sample(self, step: int, rows: np.ndarray) -> str:
+        """A digest of the first few `rows`, by which two processes can tell that they build the same."""
+        rows, schema = rows[:_SAMPLED_ROWS], self.schemas[self.plan.bucket(step)]
+        memory = np.zeros(schema.nbytes(len(rows)), np.uint8)
+        error = self.fill(step, rows, schema.views(memory, len(rows)), 0, Lane()).error
+        return type(error).__name__ if error else hashlib.sha256(memory.data).hexdigest()
 
     def _fill_row(
         self,
@@ -149,12 +160,13 @@ class Batcher:
         except Exception as error:
             raise located(error, self.pipeline.source.locate(record), WRITE) from error.__cause__
 
-    def _probe(self, record: int, row: Row, describe: Callable[[Example], Schema]) -> Schema:
+    def _probe(self, record: int, row: Row, describe: Describer) -> Schema:
         lane = Lane()
         with counters.collecting():
-            example = self._example(record, self.pipeline.run(record, row, lane))
+            own = self.pipeline.run(record, row, lane)
+            example = self._example(record, dict(own))
             try:
-                schema = describe(example)
+                schema = describe(example, own.keys() & {"valid", "index"})
             except DataError as error:
                 raise error.at(self.pipeline.source.locate(record)) from None
             # Writing compiles any kernel that is not cached yet: once here, rather than once in each worker.

@@ -79,6 +79,8 @@ class Finisher:
             specs = {key: sharding.spec for key, sharding in self._shardings.items()}
             return jax.sharding.auto_axes(self._compute, out_sharding=specs)(inputs)
 
+    @jax.numpy_rank_promotion("allow")  # Whatever the program demands of its own code.
+    @jax.numpy_dtype_promotion("standard")
     def _compute(self, inputs: Batch) -> Batch:
         batch, valid = dict(inputs), inputs["valid"]
         xp = valid.__array_namespace__()

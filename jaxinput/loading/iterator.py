@@ -103,10 +103,11 @@ class LoaderIterator:
 
     def _fake_batch(self) -> Batch:
         self._fake = self._fake or self._loader.batch_at(0)
-        return dict(self._fake)
+        return {key: value.copy() for key, value in self._fake.items()}  # The program may donate them.
 
     def _stop(self, status: str) -> None:
-        if self._running:
-            (_, events, close), self._running = self._running, None
+        running, self._running = self._running, None
+        if running:
+            _, events, close = running
             close()
             events.stopped(self._step, status)

@@ -5,7 +5,7 @@ import functools
 import itertools
 import operator
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
 
@@ -37,6 +37,7 @@ from jaxinput.recipes.base import Buckets, Mode, Recipe, as_recipe
 from jaxinput.transforms.base import Batch, BatchStep
 from jaxinput.transforms.decode import Decode
 from jaxinput.transforms.user import Apply
+from jaxinput.transforms.values import matching
 from jaxinput.user_source import as_source
 
 _ENDLESS = 2**40
@@ -200,7 +201,9 @@ class Loader:
                 schemas = self._batcher.schemas.items()
                 self._finishers = {bucket: Finisher(schema, steps, self._placement) for bucket, schema in schemas}
 
-    def _describe(self, example: Example) -> Schema:
+    def _describe(self, example: Example, overwritten: Set[str]) -> Schema:
+        for key in matching(self._outputs + self.recipe._kept(), tuple(overwritten)):
+            raise ConfigError(f"The examples have a field {key!r}, which is the loader's own in a batch. Rename it.")
         capacity = (lambda: self._capacity) if self._options.compact else None
         return Schema(example, self._outputs, self.recipe._kept(), self._transforms, capacity)
 
@@ -225,7 +228,7 @@ class Loader:
         )
         try:
             return start(self._sizing(self._options.num_workers))
-        except ConfigError as error:  # Too little shared memory.
+        except ConfigError as error:  # Too little shared memory, unless workers were asked for.
             if self._options.num_workers is not None:
                 raise
             logger.warning("Using threads only, which is slower. %s", error)

@@ -1,5 +1,6 @@
 """Memory that a host's processes share. It has no name, so it ends with the last process that holds it."""
 
+import contextlib
 import mmap
 import os
 import tempfile
@@ -8,6 +9,7 @@ import weakref
 from jaxinput.errors import ConfigError
 
 _SHM = "/dev/shm"
+_files: weakref.WeakSet["SharedFile"] = weakref.WeakSet()
 
 
 def shared_folder() -> str:
@@ -15,8 +17,12 @@ def shared_folder() -> str:
 
 
 def shared_space() -> int:
-    stats = os.statvfs(shared_folder())
-    return stats.f_bavail * stats.f_frsize
+    """The free bytes, less those that this process's files have yet to take."""
+    stats, promised = os.statvfs(shared_folder()), 0
+    for file in list(_files):
+        with contextlib.suppress(OSError):
+            promised += max(file.size - os.fstat(file.descriptor).st_blocks * 512, 0) * file.close.alive
+    return max(stats.f_bavail * stats.f_frsize - promised, 0)
 
 
 class SharedFile:
@@ -32,6 +38,7 @@ class SharedFile:
             self.descriptor, self.size = os.dup(file.fileno()), size
         self.close = weakref.finalize(self, os.close, self.descriptor)
         os.ftruncate(self.descriptor, size)
+        _files.add(self)
 
     def __getstate__(self) -> dict[str, int]:
         return {"descriptor": self.descriptor, "size": self.size}

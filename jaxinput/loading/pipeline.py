@@ -10,7 +10,7 @@ from jaxinput.loading import seeds
 from jaxinput.loading.lane import READ, Lane
 from jaxinput.loading.plan import Plan
 from jaxinput.transforms.base import BatchStep, Combine, RandomMap, Transform
-from jaxinput.transforms.user import Apply
+from jaxinput.transforms.user import check_repeatable, is_users
 
 
 class Row(NamedTuple):
@@ -82,12 +82,12 @@ class Pipeline:
         if kind is None:
             return step.map(example)
         labels = (self.plan.seed, row.step * self.plan.batch_size + row.row, *path, step.name)
+        apply, more = step.combine if kind is Combine else step.random_map, []
         if kind is Combine:
-            extra = functools.partial(self._extra, row, lane, number, (*path, step.name))
-            return step.combine(example, seeds.generator(*labels), extra)
-        if row.probe and isinstance(step, Apply):
-            step.check_repeatable(example, functools.partial(seeds.generator, *labels))
-        return step.random_map(example, seeds.generator(*labels))
+            more.append(functools.partial(self._extra, row, lane, number, (*path, step.name)))
+        if row.probe and not path and is_users(step):
+            check_repeatable(step.name, lambda trial: apply(example, seeds.generator(*labels, trial), *more))
+        return apply(example, seeds.generator(*labels), *more)
 
     def _extra(self, row: Row, lane: Lane, stop: int, path: tuple[object, ...], number: int) -> Example:
         record = self.plan.other(row.step, row.row, *path, number, row.attempt)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.example import Example
-from jaxinput.ops.deferred import Deferred, Expander
+from jaxinput.ops.deferred import Deferred, Expander, Padded
 from jaxinput.recipes.base import BATCH_NAMES
 from jaxinput.transforms.base import Transform
 from jaxinput.transforms.values import matching
@@ -53,7 +53,7 @@ class Schema:
         self.expanded: dict[str, tuple[Field, Expander]] = {}
         self.parts: set[str] = set()
         self._plain: list[tuple[str, str]] = []
-        self._compacted: list[tuple[str, str, set[str]]] = []
+        self._compacted: list[tuple[str, str, object]] = []
         self._capacity = capacity() if capacity and "boxes" in example else 0
         names = {key: key if BATCH_NAMES.get(key) in example else BATCH_NAMES.get(key, key) for key in example}
         for key in kept:
@@ -65,7 +65,8 @@ class Schema:
         for key, name in names.items():
             if name in wanted or key in wanted:
                 paddings = (step.padding(name) for step in reversed(transforms))
-                padding = next((value for value in paddings if value is not None), _PADDING.get(name, 0))
+                usual = example[key].fill if isinstance(example[key], Padded) else _PADDING.get(name, 0)
+                padding = next((value for value in paddings if value is not None), usual)
                 self._add(key, name, example[key], padding, compact=capacity is not None)
 
     def _add(self, key: str, name: str, value: Any, padding: Any, *, compact: bool) -> None:
@@ -78,7 +79,7 @@ class Schema:
             return
         self.expanded[name] = field, value.expander(name)
         if parts.keys() - self.parts:
-            self._compacted.append((key, name, set(parts)))
+            self._compacted.append((key, name, (set(parts), value.variant)))
             self.parts |= parts.keys()
             self.fields |= {part: Field(array.shape, array.dtype) for part, array in parts.items()}
 
@@ -114,12 +115,12 @@ class Schema:
                 raise ShapeError(f"The field {key!r} is here, but not in the example that set the batch's fields.")
         try:
             values = [(name, example[key]) for key, name in self._plain]
-            compacted = [(name, names, example[key]) for key, name, names in self._compacted]
+            compacted = [(name, form, example[key]) for key, name, form in self._compacted]
         except KeyError as missing:
             raise DataError(f"The field {missing} is missing, but other examples have it.") from None
-        for name, names, value in compacted:
+        for name, form, value in compacted:
             parts = value.compact(name, self._capacity) if isinstance(value, Deferred) else None
-            if parts is None or parts.keys() != names:
+            if parts is None or (parts.keys(), value.variant) != form:
                 raise ConfigError(f"The compact form of {name!r} differs between examples. Use compact=False.")
             values += parts.items()
         return values

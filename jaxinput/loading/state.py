@@ -12,14 +12,14 @@ from jaxinput.counters import logger
 from jaxinput.errors import ConfigError
 from jaxinput.recipes.base import Mode, Recipe
 from jaxinput.source import Source
-from jaxinput.transforms.base import BatchStep
+from jaxinput.transforms.base import BatchStep, Transform
 
 VERSION = 1
 
 
 def describe(source: Source, recipe: Recipe, mode: Mode, settings: Mapping[str, Any]) -> dict[str, Any]:
     """The fingerprint of a stream, as flat JSON. `settings` are the loader's; None stands for a default."""
-    own = {step.name: step for step in recipe._transforms(mode) if step is not None}
+    own = {step.name: step for step in recipe._own_transforms(mode)}
     steps = [step for step in recipe.transforms(mode) if not isinstance(step, BatchStep)]
     fingerprint = {
         "data": source.fingerprint,
@@ -33,16 +33,20 @@ def describe(source: Source, recipe: Recipe, mode: Mode, settings: Mapping[str, 
     fingerprint = {name: value for name, value in fingerprint.items() if value is not None}
     names = [step.name for step in steps]
     for previous, step in zip([None, *names], steps, strict=False):
-        if step != own.get(step.name):
-            fingerprint[f"step {step.name}"] = {
-                "kind": type(step).__name__,
-                "after": previous,
-                **step.changed_settings(),
-            }
+        if step.name not in own or _described(step) != _described(own[step.name]):
+            fingerprint[f"step {step.name}"] = {"after": previous, **_described(step)}
+    kept = [name for name in names if name in own]
+    if kept != [name for name in own if name in names]:
+        fingerprint["the order of steps"] = kept
     for name, step in own.items():
         if name not in names and not isinstance(step, BatchStep):
             fingerprint[f"step {name}"] = "removed"
     return json.loads(json.dumps(fingerprint, default=lambda value: type(value).__name__))
+
+
+def _described(step: Transform) -> dict[str, Any]:
+    settings = {"kind": type(step).__name__, **step.changed_settings()}
+    return json.loads(json.dumps(settings, default=lambda value: type(value).__name__))
 
 
 def saved(step: int, fingerprint: Mapping[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,8 @@ class Transfer:
     """
 
     def __init__(self, shape: tuple[int, ...], sharding: NamedSharding, rows: np.ndarray) -> None:
-        self._shape, self._sharding, self._aval = shape, sharding, None
+        self._shape, self._sharding = shape, sharding
+        self._aval: Any = None
         self._devices, self._indices = [], []
         for device, (along, *others) in blocks(sharding, shape).items():
             start, stop, _ = along.indices(shape[0])
@@ -36,7 +37,7 @@ class Transfer:
             try:
                 put = importlib.import_module(_PRIVATE).batched_device_put
                 return put(self._aval, self._sharding, parts, self._devices)
-            except (ImportError, AttributeError, TypeError):
+            except (ImportError, AttributeError, TypeError, jax.errors.JaxRuntimeError):  # The last: a transfer guard.
                 self._aval = None
         shards = jax.device_put(parts, self._devices)
         result = jax.make_array_from_single_device_arrays(self._shape, self._sharding, shards, dtype=array.dtype)

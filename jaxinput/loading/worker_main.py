@@ -10,35 +10,59 @@ import threading
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import cloudpickle
+import numpy as np
 
-from jaxinput.errors import DataError
-from jaxinput.loading.batcher import Outcome
+from jaxinput.errors import ConfigError, DataError
+from jaxinput.loading.batcher import Batcher, Outcome
 from jaxinput.loading.crew import Crew, Unit
+from jaxinput.loading.memory import SharedFile
+
+
+class Job(NamedTuple):
+    batcher: Batcher
+    rows: np.ndarray
+    file: SharedFile
+    stride: int
+    gate: int | None
+    step: int
+    sample: str  # What `batcher.sample` gives for `step` in the parent.
 
 
 def main(parent: int, job: int, control: int, *lanes: int) -> None:
     crew: Crew | None = None
     try:
-        with mmap.mmap(job, 0, access=mmap.ACCESS_READ) as pickled:
-            batcher, rows, file, stride, threads = pickle.loads(pickled)
-        crew = Crew(batcher, rows, file.map(), stride, threads)
+        crew = _load(job)
     except Exception as error:
-        error.add_note("A worker process could not load the source or the recipe. num_workers=0 needs no workers.")
         failure = Outcome(error=error)
     for lane in lanes:
         run = crew.run if crew else lambda unit: failure
         threading.Thread(target=_serve, args=(Connection(lane), run), daemon=True).start()
     questions = Connection(control)
     with contextlib.suppress(EOFError, OSError):
-        questions.send([] if crew else [repr(failure.error)])
+        questions.send([] if crew else [str(failure.error)])
         while os.getppid() == parent:  # A fork of the parent can keep the connection open after it has gone.
             if questions.poll(1):
                 seconds = questions.recv()
                 questions.send(crew.stalled(seconds) if crew else [])
     _exit(0)
+
+
+def _load(descriptor: int) -> Crew:
+    try:
+        with mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as pickled:
+            job: Job = pickle.loads(pickled)
+    except Exception as error:
+        message = f"A worker process could not load the source or a step ({error!r}). num_workers=0 needs no workers."
+        raise ConfigError(message) from error
+    if job.batcher.sample(job.step, job.rows) != job.sample:
+        raise ConfigError(
+            "A worker process builds other rows than this process does. Does the source or a step read a module's "
+            "variable that the program has changed? Workers import modules afresh: pass the value as an argument."
+        )
+    return Crew(job.batcher, job.rows, job.file.map(), job.stride, job.gate)
 
 
 def _serve(connection: Connection, run: Callable[[Unit], Outcome]) -> None:

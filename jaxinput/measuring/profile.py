@@ -89,6 +89,8 @@ def diagnose(loader: Loader, cpu: dict[str, float], wait: float, transfer: float
     if stage == READ:
         filling = "The cache is still filling, or too small: see cache_bytes."
         return "storage", (filling if options.cache else 'Set cache="encoded", or run `jaxinput convert`.') + spare
+    if stage == WRITE and any(isinstance(step, Decode) and step.scaled for step in loader._transforms):
+        return "decoding, which scaled_decoding moves into the write", "Store smaller pictures, or add cores." + spare
     if stage == WRITE:
         advice = "It is at its least; add cores." if options.compact else "Set compact=True to write fewer bytes."
         return "rendering into the batch", advice + spare

@@ -31,7 +31,7 @@ def loader_rate(batches: LoaderIterator, seconds: float) -> float:
         if batches._running is None or batches.step >= warm_up_ends:
             break
         stream = batches._running[0]
-        settled_batches += stream.settled
+        settled_batches += stream.staff.settled
         if settled_batches > 2 * (stream.sizing.filling + stream.sizing.ready):
             break
     first, start = batches.step, time.perf_counter()

@@ -39,6 +39,11 @@ class Deferred(abc.ABC):
         """The inverse of `compact`. It is made from one example and serves all."""
         raise NotImplementedError
 
+    @property
+    def variant(self) -> object:
+        """What `expander` depends on besides the shape. Examples that differ in it cannot share one."""
+        return None
+
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         out = np.empty(self.shape, self.dtype)
         self.write(out)

@@ -1,6 +1,7 @@
 """The deferred image: stored pixels plus a description of every edit, rendered in one pass."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
@@ -61,18 +62,21 @@ class DeferredImage(Picture):
         return resized
 
     def padded(self, height: int, width: int) -> Self:
-        if not self.tone[2].any():
-            return super().padded(height, width)
-        if self.extent != self.size:
+        if self.extent != self.size and self.tone[2].any():
             return self._flattened().padded(height, width)
-        return super().padded(height, width)._changed(tone=np.vstack([self.tone[:2], PLAIN[2]]))
+        padded = super().padded(height, width)
+        padded.tone = PLAIN if self.tone is PLAIN else _without_fill(self.tone.tobytes())
+        return padded
 
     def toned(self, tone: np.ndarray) -> Self:
         """Every value, padding included, times `tone[0]` plus `tone[1]`. Padding added later is still 0."""
-        if self.tone is not PLAIN or self.extent != self.size:
-            scale, bias, fill = self.tone * tone[0]
-            tone = np.stack([scale, bias + tone[1], fill + tone[1]])
-        return self._changed(tone=tone, dtype=_FLOAT32)
+        return self._changed(
+            tone=_composed(self.tone.tobytes(), tone.astype(_FLOAT32, copy=False).tobytes()), dtype=_FLOAT32
+        )
+
+    @property
+    def variant(self) -> bytes:
+        return self.tone.tobytes()
 
     def write(self, out: np.ndarray) -> None:
         self.draw(out, 0, 0)
@@ -112,6 +116,17 @@ class DeferredImage(Picture):
             if pixels.shape[:2] == tuple(-(-side // reduction) for side in self.stored_size):
                 return pixels, reduction
         raise DataError(f"The image's header says {self.stored_size}, but it decodes to {pixels.shape[:2]}.")
+
+
+@functools.lru_cache(maxsize=64)
+def _composed(first: bytes, second: bytes) -> np.ndarray:
+    (scale, bias, fill), (factor, shift, _) = (np.frombuffer(tone, _FLOAT32).reshape(3, 3) for tone in (first, second))
+    return np.stack([scale * factor, bias * factor + shift, fill * factor + shift])
+
+
+@functools.lru_cache(maxsize=64)
+def _without_fill(tone: bytes) -> np.ndarray:
+    return np.vstack([np.frombuffer(tone, _FLOAT32, 6).reshape(2, 3), PLAIN[2]])
 
 
 class JitteredImage(DeferredImage):

@@ -5,6 +5,8 @@ promise of equal batches on unequal processors both rest on. Numba checks a cach
 only, so a kernel calls no kernel of another file.
 """
 
+import functools
+import logging
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -13,10 +15,19 @@ import numba
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+@functools.cache
+def _warn_of_no_cache() -> None:
+    message = (
+        "Compiled kernels cannot be saved, so each process compiles them. Set NUMBA_CACHE_DIR to a writable folder."
+    )
+    logging.getLogger("jaxinput").warning(message)
+
+
 def _compile(function: F, **options: Any) -> F:
     try:
         return cast(F, numba.njit(function, cache=True, error_model="numpy", **options))
     except RuntimeError:  # Neither the install nor the user's cache folder can be written.
+        _warn_of_no_cache()
         return cast(F, numba.njit(function, error_model="numpy", **options))
 
 

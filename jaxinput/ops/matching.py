@@ -58,7 +58,7 @@ def _match(
         for g in range(len(grids)):
             most = min(np.float64(ymax - ymin), sizes[g, 0]) * min(np.float64(xmax - xmin), sizes[g, 1])
             bounds[g] = most / (area + sizes[g, 2] - most)
-        likeliest, best = bounds.argmax(), np.float32(0)
+        likeliest, best = int(bounds.argmax()), np.float32(0)
         for turn in range(len(grids)):
             g = (likeliest + turn) % len(grids)
             if bounds[g] < min(best, low) * _MARGIN:

@@ -75,7 +75,7 @@ def _render(
 ) -> None:
     top, left, height, width = region
     begin, end = 3 * left * itemsize, 3 * (left + width) * itemsize
-    first, last = 3 * np.int64(columns[0].min()), 3 * np.int64(columns[0].max()) + 3
+    first, last = 3 * int(columns[0].min()), 3 * int(columns[0].max()) + 3
     if min(top, left) < 0 or top + height > out.shape[0] or end > out.shape[1]:
         raise ValueError("The region lies outside the canvas.")
     if len(rows[0]) > height or len(columns[0]) > width:

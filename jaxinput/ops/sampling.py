@@ -1,6 +1,6 @@
 """Where each output pixel comes from: flips, crops, one resize and padding, as a few numbers per axis."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -94,7 +94,7 @@ def _taps(
     weight = np.zeros((shown[2], width), np.float32)
     for n in range(shown[2]):
         d = np.float32(shown[0] + n * shown[1])
-        p = np.float64(origin + d * ratio if method in (_LEGACY, _CORNERS) else (d + half) * ratio - half)
+        p: Any = np.float64(origin + d * ratio if method in (_LEGACY, _CORNERS) else (d + half) * ratio - half)
         if reduction > 1:
             p = (p + phase + 0.5) / reduction - 0.5
         if not p >= -1.0:  # Also catches a window that is not finite.

@@ -97,11 +97,14 @@ class Recipe(Settings, abc.ABC):
 
     def transforms(self, mode: Mode) -> list[Transform]:
         """The steps of `mode`, in order. Each has a `name` that no other has."""
-        steps = _named([step for step in self._transforms(convert(mode, Mode, "mode")) if step is not None], [])
+        steps = self._own_transforms(convert(mode, Mode, "mode"))
         for action, target, new, modes in self._edits:
             names = [step.name for step in steps]
-            if mode not in modes or (target is not None and target not in names):
+            gone = target is not None and target not in names
+            if mode not in modes or (gone and not new):
                 continue
+            if gone:
+                raise ConfigError(f"These settings leave no step {target!r} for {new[0].name!r}. Change them first.")
             if action == "spell":
                 start, stop = 0, len(steps)
             else:
@@ -145,6 +148,9 @@ class Recipe(Settings, abc.ABC):
     def with_transforms(self, steps: Iterable[Any], *, modes: Mode | Sequence[Mode] | None = None) -> Self:
         """A recipe with `steps` in place of its whole list. Its buckets and its batch's keys stay."""
         return self._edited("spell", None, tuple(map(as_transform, steps)), modes)
+
+    def _own_transforms(self, mode: Mode) -> list[Transform]:
+        return _named([as_transform(step) for step in self._transforms(mode) if step is not None], [])
 
     def _edited(self, action: Any, target: str | None, steps: tuple[Transform, ...], modes: Any) -> Self:
         names = {mode: [step.name for step in self.transforms(mode)] for mode in MODES}

@@ -7,8 +7,10 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
+from jaxinput import counters
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.example import Example, require
+from jaxinput.ops import boxes as box_ops
 from jaxinput.ops import matching
 from jaxinput.ops.anchors import Anchors, pyramid_anchors
 from jaxinput.ops.box_coding import BoxCoder
@@ -127,8 +129,12 @@ def assign(example: Example, boxes: np.ndarray, anchors: Anchors, matched: float
     boxes, classes = boxes.astype(np.float32), np.asarray(require(example, "classes", "A labeller"), np.int32)
     if classes.shape != (len(boxes),):
         raise DataError(f"There are {len(boxes)} boxes, but `classes` is {list(classes.shape)}.")
-    if not np.isfinite(boxes).all():
-        raise DataError("A box is not finite when it reaches the labeller. Put CleanBoxes after the step that made it.")
+    height, width = image_of(example).size
+    if unusable := len(boxes) - len(box_ops.clip(boxes_of(example), float(height), float(width))[1]):
+        advice = "Insert CleanBoxes after the step that moved it."
+        if not np.isfinite(boxes).all():
+            raise DataError(f"A box is not finite when it reaches the labeller. {advice}")
+        counters.count("boxes_off_canvas", f"A box with no area on the canvas was given an anchor. {advice}", unusable)
     index, owner = matching.match(boxes, anchors, matched_threshold=matched, unmatched_threshold=unmatched)
     return Assignment(anchors, boxes, classes, index, owner)
 

@@ -16,7 +16,7 @@ from jaxinput.example import Example, require
 from jaxinput.ops.deferred import Deferred
 from jaxinput.transforms.base import RandomMap, Transform
 
-_TRIALS = 6
+_TRIALS = 12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,21 +64,6 @@ class Apply(RandomMap):
             )
         return {**private, **result}
 
-    def check_repeatable(self, example: Example, new_rng: Callable[[], np.random.Generator]) -> None:
-        """Refuses a function that gives two results for one input, or that draws from a global generator."""
-        results, global_draws = [], 0
-        for _ in range(_TRIALS):
-            before = _global_random_state()
-            results.append(self.random_map(example, new_rng()))
-            global_draws += _global_random_state() != before
-        # Another thread may use the global generators now and then, but hardly during every trial.
-        if global_draws == _TRIALS or not all(_same(results[0], result) for result in results[1:]):
-            raise ConfigError(
-                f"The step {self.name!r} is random by itself (through global np.random, say), so hosts that hold "
-                "the same row would silently differ. Give it a second argument `rng` and draw from that: "
-                "rng.integers(n) in place of np.random.randint(n)."
-            )
-
     @functools.cached_property
     def _call(self) -> Callable[[Any, np.random.Generator], Any]:
         function = self.function
@@ -104,6 +89,29 @@ def as_transform(step: Any, **changes: Any) -> Transform:
     return dataclasses.replace(transform, **changes) if changes else transform
 
 
+def is_users(step: Transform) -> bool:
+    return isinstance(step, Apply) or not type(step).__module__.startswith("jaxinput.")
+
+
+def check_repeatable(name: str, run: Callable[[int], Example]) -> None:
+    """Refuses a step that gives two results for one input, or that draws from a global generator.
+
+    `run(trial)` applies it with that trial's generator, so that branches which it seldom takes are tried too.
+    """
+    for trial in range(_TRIALS):
+        states, results = [_global_random_state()], []
+        for _ in range(2):
+            results.append(run(trial))
+            states.append(_global_random_state())
+        # Another thread may use the global generators now and then, but hardly during both runs.
+        if states[0] != states[1] != states[2] or not _same(*results):
+            raise ConfigError(
+                f"The step {name!r} is random by itself (through global np.random, say), so hosts that hold the "
+                "same row would silently differ. Give it a second argument `rng` and draw from that: "
+                "rng.integers(n) in place of np.random.randint(n)."
+            )
+
+
 def _without_rng(function: Callable[..., Any], value: Any, rng: np.random.Generator) -> Any:
     return function(value)
 
@@ -122,7 +130,11 @@ def _name_of(function: Any) -> str:
 def _own(value: Any) -> Any:
     if isinstance(value, Deferred):
         return np.asarray(value)
-    return value.copy() if isinstance(value, np.ndarray | list) else value
+    if type(value) is dict:
+        return {key: _own(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_own, value))
+    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 def _global_random_state() -> bytes:

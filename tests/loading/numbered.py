@@ -30,6 +30,13 @@ def widen(example, rng):
     return {**example, "wide": np.full(1 << 14, example["x"] + rng.random(), np.float32)}
 
 
+SHIFT = 0
+
+
+def shifted(example):
+    return {"x": example["x"] + SHIFT}
+
+
 def numbers(size=37, steps=(noise,), **options):
     source = Numbers(size) if isinstance(size, int) else size
     return jaxinput.Loader(source, list(steps), **{"global_batch_size": 8, "num_workers": 0, **options})

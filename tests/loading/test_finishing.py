@@ -132,6 +132,17 @@ def test_the_compact_table_holds_every_box_of_a_crowded_image():
     assert set(classes[0].ravel()) >= set(range(400))
 
 
+def test_compact_padding_does_not_depend_on_the_first_example():
+    source = [{"image": np.zeros((side, 8, 3), np.uint8)} for side in (8, 4)]
+    steps = [transforms.Pad(image_size=8), transforms.Normalize(mean_rgb=2, stddev_rgb=1)]
+    loader = jaxinput.Loader(source, steps, global_batch_size=8, mode="eval", compact=True)
+    with jax.numpy_rank_promotion("raise"):
+        assert (np.asarray(loader.finish(loader.batch_at(0))["images"])[:2] == -2).all()
+    fading = jaxinput.Loader(source, [steps[0], transforms.Normalize(until_step=1)], global_batch_size=8, compact=True)
+    with pytest.raises(ConfigError, match="differs between examples"):
+        fading.batch_at(1)
+
+
 def test_a_compact_d0_image_is_under_900_kilobytes(shapes):
     spec = jaxinput.Loader(shapes, recipes.EfficientDet(), global_batch_size=8, compact=True).element_spec
     assert sum(field.size * field.dtype.itemsize for field in spec.values()) / 8 < 900_000

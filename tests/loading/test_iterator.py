@@ -3,6 +3,7 @@
 import itertools
 import json
 import logging
+import sys
 import threading
 
 import numpy as np
@@ -65,6 +66,9 @@ def test_fake_data_repeats_the_first_batch_also_in_evaluation(shapes):
     loader = jaxinput.Loader(shapes, recipe, global_batch_size=8, mode="eval")
     assert loader.num_steps is None
     assert column(itertools.islice(loader, 9)) == [*range(8)] * 9
+    with iter(loader) as iterator:
+        next(iterator)["index"].delete()  # As donating it does.
+        assert column([next(iterator)]) == [*range(8)]
 
 
 def test_resuming_at_step_a_million_reads_no_skipped_record():
@@ -118,6 +122,7 @@ def test_the_state_ignores_how_batches_are_delivered(shapes):
         (recipes.EfficientDet().insert(noise), {}, "step noise was"),
         (recipes.EfficientDet().remove("flip"), {}, "step flip was 'removed'"),
         (recipes.EfficientDet().replace("flip", transforms.RandomFlip(probability=0.3)), {}, "'probability': 0.3"),
+        (recipes.EfficientDet().remove("flip").insert(transforms.RandomFlip(), modes="train"), {}, "order of steps"),
         (recipes.RetinaNet(), {}, "recipe was 'RetinaNet'"),
     ],
 )
@@ -196,6 +201,11 @@ def test_only_bad_data_is_skipped(error):
         list(numbers(steps=[step], on_error="skip", mode="eval"))
     if not isinstance(error, OSError):
         assert caught.value.__notes__ == ["Raised in jaxinput stage 'step', on record 9."]
+
+
+def test_a_step_that_exits_is_an_error():
+    with pytest.raises(RuntimeError, match="SystemExit"):
+        list(numbers(steps=[lambda example: sys.exit() if example["x"] == 9 else example], mode="eval"))
 
 
 def test_reads_overlap_far_beyond_the_computing_threads():

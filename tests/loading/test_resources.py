@@ -11,6 +11,7 @@ import sys
 import textwrap
 import threading
 import time
+import types
 from pathlib import Path
 
 import jax
@@ -22,8 +23,9 @@ from hypothesis import strategies as st
 
 import jaxinput
 from jaxinput import ConfigError, DataError, machine, recipes
-from jaxinput.loading import memory, stream, transfer
+from jaxinput.loading import memory, staff, stream, transfer
 from jaxinput.loading.sizing import Sizing
+from tests.loading import numbered
 from tests.loading.numbered import Numbers, numbers, widen
 from tests.promises import assert_same
 
@@ -95,7 +97,7 @@ def test_a_step_that_always_kills_its_worker_is_an_error(monkeypatch):
     monkeypatch.setattr("jaxinput.loading.workers._MOST_TRIES", 2)
 
     def crash(example):
-        return os._exit(7) if example["x"] == 3 else example
+        return os._exit(7) if example["x"] == 7 else example
 
     with pytest.raises(RuntimeError, match=r"died 2 times in a row on step 0, last with exit code 7"):
         list(numbers(8, [crash], mode="eval", num_workers=1))
@@ -106,39 +108,66 @@ def test_a_workers_error_arrives_with_its_record():
         list(numbers(Numbers(37, bad=[20]), mode="eval", num_workers=1))
 
 
-def until_settled(iterator):
-    """Checks every batch until the work is where it will stay and a few after; gives the processes that did it."""
-    reference, makers, settled = numbers(steps=[widen]), [], 0
-    while settled < 12:
-        batch = next(iterator)
-        makers.append(int(batch.pop("pid")[0]))
-        assert_same(batch, reference.batch_at(iterator.step - 1, local=True))
-        settled += iterator._running[0].settled
-        time.sleep(0.02)
-    return makers
+def ends_up_in_workers(source, steps):
+    """Checks every batch of a default loader until the work is where it will stay, and for some time after."""
+    reference, settled = numbers(steps=steps), 0
+    with iter(numbers(source, steps, num_workers=None)) as iterator:
+        while settled < 12:
+            assert_same(next(iterator), reference.batch_at(iterator.step - 1, local=True))
+            used = iterator._running[0].staff
+            settled += used.settled
+            time.sleep(0.02)
+    return used._active is used._workers
 
 
-def sign(example):
-    return {**example, "pid": os.getpid()}
-
-
-def test_by_default_threads_begin_and_workers_take_over(monkeypatch):
+@pytest.fixture
+def long_streams(monkeypatch):
     monkeypatch.setattr(stream, "_LONG_STREAM", 0)
-    with iter(numbers(steps=[widen, sign], num_workers=None)) as iterator:
-        makers = until_settled(iterator)
-    assert makers[0] == os.getpid() != makers[-1]
-    assert not psutil.pid_exists(makers[-1])
 
 
-def test_an_unpicklable_source_is_refused_for_workers_or_left_to_threads(monkeypatch, caplog):
+def test_by_default_workers_take_over_from_threads(long_streams):
+    assert ends_up_in_workers(37, [widen])
+
+
+def test_an_unpicklable_source_is_refused_for_workers_or_left_to_threads(long_streams, caplog):
     source = Numbers(37)
     source.lock = threading.Lock()
     with pytest.raises(ConfigError, match="num_workers=0"):
         next(iter(numbers(source, num_workers=1)))
-    monkeypatch.setattr(stream, "_LONG_STREAM", 0)
-    with iter(numbers(source, [widen, sign], num_workers=None)) as iterator:
-        assert set(until_settled(iterator)) == {os.getpid()}
+    assert not ends_up_in_workers(source, [widen])
     assert "threads only" in caplog.text
+
+
+def test_a_source_too_large_to_copy_is_left_to_threads(long_streams, monkeypatch, caplog):
+    source = Numbers(37)
+    source.pixels = bytes(3 << 20)
+    monkeypatch.setattr(staff, "machine", types.SimpleNamespace(available_memory=lambda: 20 << 20))
+    assert not ends_up_in_workers(source, [widen])
+    assert "a copy of 3 MiB" in caplog.text
+
+
+def test_workers_that_would_build_other_rows_are_not_used(long_streams, monkeypatch, caplog):
+    monkeypatch.setattr(numbered, "SHIFT", 5)  # A worker imports the module afresh.
+    assert not ends_up_in_workers(37, [numbered.shifted])
+    assert "builds other rows" in caplog.text
+
+
+def test_closing_from_another_thread_wakes_the_consumer():
+    stuck, release = threading.Event(), threading.Event()
+
+    def slow(example):
+        if example["x"] == 1:
+            stuck.set()
+            release.wait(60)
+        return example
+
+    iterator = iter(numbers(8, [slow], mode="eval"))
+    closer = threading.Thread(target=lambda: stuck.wait(60) and [time.sleep(0.1), iterator.close()])
+    closer.start()
+    with pytest.raises(ValueError, match="closed"):
+        next(iterator)
+    release.set()
+    closer.join()
 
 
 def test_too_little_shared_memory_is_found_at_the_start(monkeypatch, caplog):
@@ -161,14 +190,25 @@ def test_transfers_take_the_short_way_and_survive_without_it(monkeypatch):
 
 
 SCRIPT = """
-    import sys
+    from __future__ import annotations
+    import dataclasses, sys
     import numpy as np
     import jaxinput
 
     print("top level", flush=True)
     OFFSET = 100
     source = [{"x": np.full(1 << 15, i, np.float32)} for i in range(16)]
-    loader = jaxinput.Loader(source, [lambda e: {"x": e["x"] + OFFSET}], global_batch_size=8, num_workers=2)
+
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Borrow(jaxinput.transforms.Combine):
+        name: str = "borrow"
+        num_extra = 1
+
+        def combine(self, example: dict, rng: np.random.Generator, extra) -> dict:
+            return {**example, "other": extra(0)["x"][0]}
+
+    steps = [lambda e: {"x": e["x"] + OFFSET}, Borrow()]
+    loader = jaxinput.Loader(source, steps, global_batch_size=8, num_workers=2)
     batches = iter(loader)
     batch = next(batches)
     print(np.asarray(batch["x"] - batch["index"][:, None]).mean(), flush=True)
@@ -186,6 +226,18 @@ def test_a_script_needs_no_main_guard_and_exits_silently_with_an_open_iterator(t
     process = start_script(tmp_path)
     assert process.communicate(timeout=120) == ("top level\n100.0\n", "")
     assert process.returncode == 0
+
+
+def test_a_read_that_never_returns_does_not_keep_the_program_from_exiting():
+    program = """
+import threading, jaxinput
+from jaxinput.loading import stream
+stream._PATIENCE = 0.1
+step = lambda e: threading.Event().wait() if e["x"] == 9 else e
+batches = iter(jaxinput.Loader([{"x": x} for x in range(16)], [step], global_batch_size=8, mode="eval"))
+next(batches)
+"""
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=120).stderr == b""
 
 
 @linux

@@ -97,6 +97,42 @@ def test_what_cannot_be_a_batch_is_refused_by_name(step, error, message):
         list(numbers(steps=[step], mode="eval"))
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_hidden_randomness_behind_a_coin_is_refused(seed):
+    with pytest.raises(ConfigError, match="random by itself"):
+        numbers(steps=[lambda e, rng: {"y": np.random.rand() if rng.random() < 0.3 else 0.0}], seed=seed).batch_at(0)
+
+
+def test_a_step_cannot_change_the_source():
+    def step(example):
+        example["meta"]["counts"][0] += 1
+        return {"y": example["meta"]["counts"][0]}
+
+    source = [{"meta": {"counts": [np.zeros(1)]}}]
+    assert first(source, [step])["y"].tolist() == [[1]] * 8
+
+
+def test_a_field_that_the_loader_would_overwrite_is_refused():
+    with pytest.raises(ConfigError, match="field 'index'"):
+        first([{"index": 5}], [])
+
+
+def test_an_inserted_step_does_not_vanish_with_its_neighbour():
+    with pytest.raises(ConfigError, match="no step 'flip' for 'noise'"):
+        dataclasses.replace(RECIPE.insert(noise, before="flip"), input_rand_hflip=False)
+
+
+def test_boxes_moved_off_the_canvas_are_counted_and_can_be_cleaned(shapes):
+    recipe = RECIPE.insert(transforms.Apply(lambda boxes: boxes + 999, key="boxes", name="away"), after="pad")
+    for each, kind in (
+        (recipe, "boxes_off_canvas"),
+        (recipe.insert(transforms.CleanBoxes(), after="away"), "boxes_dropped"),
+    ):
+        with iter(jaxinput.Loader(shapes, each, global_batch_size=8)) as iterator:
+            positives = float(next(iterator)["mean_num_positives"][0, 0])
+        assert (list(iterator.counters), positives > 0) == ([kind], kind == "boxes_off_canvas")
+
+
 def test_the_transforms_work_in_a_plain_grain_chain(shapes):
     steps = [*RECIPE.transforms("eval"), transforms.Render()]
     example = grain.MapDataset.source(shapes).seed(0).apply(steps)[3]

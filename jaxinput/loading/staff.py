@@ -1,0 +1,95 @@
+"""Who runs a stream's units: this process's threads, worker processes, or first the one and then the other."""
+
+from collections.abc import Sequence
+from typing import cast
+
+import cloudpickle
+import numpy as np
+
+from jaxinput import machine
+from jaxinput.counters import logger
+from jaxinput.errors import ConfigError
+from jaxinput.loading.batcher import Batcher, Outcome
+from jaxinput.loading.buffers import Buffers
+from jaxinput.loading.crew import Crew, Unit
+from jaxinput.loading.memory import SharedFile
+from jaxinput.loading.sizing import MOST_THREADS, Sizing
+from jaxinput.loading.worker_main import Job
+from jaxinput.loading.workers import Workers
+
+
+class Staff:
+    """
+    Attributes:
+        settled: Whether the work is where it will stay.
+    """
+
+    def __init__(
+        self, batcher: Batcher, rows: np.ndarray, buffers: Buffers, sizing: Sizing, inherited: Sequence[int]
+    ) -> None:
+        """`inherited` are descriptors that workers need."""
+        self._batcher, self._rows, self._buffers = batcher, rows, buffers
+        self._sizing, self._inherited = sizing, inherited
+        processes = max(sizing.workers, 1)
+        threads = min(sizing.threads * processes, MOST_THREADS) if sizing.workers else sizing.threads
+        gate = threads if sizing.lanes * processes > threads else None
+        self._threads = Crew(batcher, rows, buffers.memory, buffers.stride, gate)
+        self._workers: Workers | None = None
+        self._active: Crew | Workers = self._threads
+        self.settled = not sizing.workers
+
+    def run(self, unit: Unit) -> Outcome:
+        return self._active.run(unit)
+
+    def insist_on_workers(self, step: int) -> None:
+        """Gives workers all the work, so that whatever keeps them from it is an error."""
+        self._active = self._workers = self._start(self._job(step))
+        self.settled = True
+
+    def try_workers(self, step: int) -> None:
+        """Starts the workers, and on a later call gives them the work if they are ready."""
+        try:
+            self._workers = self._workers or self._start(self._affordable(self._job(step)))
+            complaints = self._workers.complaints()
+        except Exception as error:
+            complaints = [str(error)]
+        if complaints:
+            logger.warning("Using threads only, which is slower. %s", complaints[0])
+            if self._workers:
+                self._workers.close()
+        elif complaints is not None and self._workers:
+            self._active = self._workers
+        self.settled = complaints is not None
+
+    def stalled(self, seconds: float) -> list[str]:
+        return [cause for each in dict.fromkeys((self._threads, self._active)) for cause in each.stalled(seconds)]
+
+    def close(self) -> None:
+        self._threads.close()
+        if self._workers:
+            self._workers.close()
+
+    def _job(self, step: int) -> bytes:
+        sizing, buffers = self._sizing, self._buffers
+        gate = sizing.threads if sizing.lanes > sizing.threads else None
+        sample = self._batcher.sample(step, self._rows)
+        job = Job(self._batcher, self._rows, cast(SharedFile, buffers.file), buffers.stride, gate, step, sample)
+        try:
+            return cloudpickle.dumps(job)
+        except Exception as error:
+            raise ConfigError(
+                f"The source or a step cannot be pickled for worker processes ({error}). Open files and locks on "
+                "first use, or pass num_workers=0."
+            ) from error
+
+    def _affordable(self, job: bytes) -> bytes:
+        if len(job) * self._sizing.workers > machine.available_memory() // 4:
+            raise ConfigError(
+                f"Each of {self._sizing.workers} workers would hold a copy of {len(job) >> 20:,} MiB of source and "
+                "steps. Read the data from files, or choose a num_workers that fits."
+            )
+        return job
+
+    def _start(self, job: bytes) -> Workers:
+        descriptors = (cast(SharedFile, self._buffers.file).descriptor, *self._inherited)
+        return Workers(job, descriptors, count=self._sizing.workers, lanes=self._sizing.lanes)
