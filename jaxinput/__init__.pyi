@@ -3,13 +3,16 @@ from . import evaluation as evaluation
 from . import normalizers as normalizers
 from . import recipes as recipes
 from . import transforms as transforms
+from .checking.scan import check as check
 from .config import load as load
 from .errors import ConfigError as ConfigError
 from .errors import DataError as DataError
 from .errors import StorageError as StorageError
 from .loading.loader import Loader as Loader
 from .source import Source as Source
+from .sources.conversion import convert as convert
 from .sources.mixture import mix as mix
 from .sources.opening import open_source as open_source
+from .sources.records.tf_example import parse_example as parse_example
 from .sources.shapes import write_shapes as write_shapes
 from .viewing.show import show as show

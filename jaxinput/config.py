@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jaxinput import recipes, transforms
+from jaxinput import normalizers, recipes, transforms
 from jaxinput.config_files import read_config
 from jaxinput.errors import ConfigError
 from jaxinput.loading.loader import Loader
@@ -124,9 +124,9 @@ def _transform(entry: Any, custom: Mapping[str, Any]) -> Any:
         )
     name, settings = (entry, None) if isinstance(entry, str) else next(iter(entry.items()))
     settings = _mapping(settings, f"The settings of {name}")
-    built_in = [other for other in dir(transforms) if other[0].isupper() and other not in ("Apply", "Combine")]
-    name = _pick("There is no transform", name, [*custom, *built_in])
-    kind = custom[name] if name in custom else getattr(transforms, name)
+    homes = {other: module for module in (transforms, normalizers) for other in module.__all__ if other[0].isupper()}
+    name = _pick("There is no transform", name, [*custom, *sorted(homes.keys() - {"Apply", "Combine"})])
+    kind = custom[name] if name in custom else getattr(homes[name], name)
     try:
         if isinstance(kind, type):
             step = kind(**settings)

@@ -7,13 +7,19 @@ from pathlib import Path
 
 import psutil
 
+from jaxinput.errors import ConfigError
+
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on, capped by any CPU quota."""
+    """The cores that this process may run on, capped by any CPU quota and by $JAXINPUT_CORES."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if allowed := os.environ.get("JAXINPUT_CORES"):
+        if not allowed.isdecimal():
+            raise ConfigError(f"JAXINPUT_CORES={allowed!r} is not a number of cores.")
+        cores = min(cores, int(allowed))
     for folder in _cgroups("cpu"):
         quota = _numbers(folder / "cpu.max") or [
             *_numbers(folder / "cpu.cfs_quota_us"),

@@ -50,6 +50,7 @@ def host_settings(num_processes: int, devices_per_process: int) -> list[dict[str
         "JAX_COORDINATOR_BIND_ADDRESS": address,
         "PYTHONUNBUFFERED": "1",
         "JAXINPUT_NUM_PROCESSES": str(num_processes),
+        "JAXINPUT_CORES": os.environ.get("JAXINPUT_CORES") or str(max((os.cpu_count() or 1) // num_processes, 1)),
     }
     if os.environ.keys() & {"grpc_proxy", "https_proxy", "http_proxy"}:  # Only then: JAX warns of this variable too.
         common["no_grpc_proxy"] = "127.0.0.1"

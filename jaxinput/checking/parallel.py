@@ -1,16 +1,13 @@
 """Calls a function on every index of a dataset, on all of the machine's cores.
 
-Parsing and masks hold the GIL, so a large machine needs processes as well as threads. They are plain
-subprocesses that run this module, since those of `multiprocessing` import the user's script.
+Parsing and masks hold the GIL, so a large machine needs processes as well as threads.
 """
 
 import collections
 import contextlib
 import itertools
-import os
 import pickle
 import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Connection, Pipe, wait
@@ -21,11 +18,11 @@ import cloudpickle
 from jaxinput import machine
 from jaxinput.counters import logger
 from jaxinput.errors import ConfigError
+from jaxinput.processes import WORKER_BYTES, start_worker
 
 T = TypeVar("T")
 
 _CORES_PER_WORKER = 2
-_WORKER_BYTES = 400 << 20
 _LEAST_RECORDS_PER_WORKER = 1024  # Fewer take less time than starting it.
 _MOST_THREADS, _REMOTE_THREADS = 16, 64
 _RECORDS_PER_TASK = 8
@@ -54,7 +51,7 @@ def map_indices(function: Callable[[int], T], size: int, *, remote: bool, num_wo
 def _default_workers(size: int) -> int:
     workers = min(
         machine.usable_cores() // _CORES_PER_WORKER,
-        machine.available_memory() // 2 // _WORKER_BYTES,
+        machine.available_memory() // 2 // WORKER_BYTES,
         size // _LEAST_RECORDS_PER_WORKER,
     )
     return workers if workers > 1 else 0
@@ -74,20 +71,12 @@ def _in_threads(function: Callable[[int], T], indices: range, threads: int, step
 
 
 def _in_workers(jobs: list[tuple[bytes, range, int, int]]) -> Iterator[Any]:
-    environment = {"JAX_PLATFORMS": "cpu", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     with contextlib.ExitStack() as stack:
         running: dict[Connection, subprocess.Popen[bytes]] = {}
         for _ in jobs:
             near, far = Pipe()
             with far:
-                process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", __name__, str(far.fileno())],
-                    stdin=subprocess.DEVNULL,
-                    pass_fds=[far.fileno()],
-                    env={**os.environ, **environment},
-                    start_new_session=True,  # Ctrl-C is for the parent to act on.
-                )
+                process = start_worker(__name__, [far.fileno()], [far.fileno()])
             running[stack.enter_context(near)] = stack.enter_context(process)
             stack.callback(process.kill)
         for connection, job in zip(running, jobs, strict=True):
@@ -113,8 +102,9 @@ def _received(connection: Connection, process: subprocess.Popen[bytes]) -> list[
     return message
 
 
-def _serve(connection: Connection) -> None:
+def main(descriptor: int) -> None:
     """Sends lists of results and then None, or an error. It ends at its next message if the parent has gone."""
+    connection = Connection(descriptor)
     with contextlib.suppress(EOFError, OSError):
         job, *arguments = connection.recv()
         try:
@@ -124,7 +114,3 @@ def _serve(connection: Connection) -> None:
             connection.send(error)
         else:
             connection.send(None)
-
-
-if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))

@@ -1,8 +1,10 @@
 """`jaxinput demo`."""
 
+import contextlib
 import os
 import tempfile
 import time
+from unittest import mock
 
 import click
 
@@ -17,7 +19,7 @@ _SHAPES = 128
 @config_options(default="efficientdet_d0")
 @data_options(required=False)
 @batch_size_option
-@click.option("--steps", type=click.IntRange(1), default=60, help="How many batches to stream after the first.")
+@click.option("--steps", type=click.IntRange(1), default=200, help="How many batches to stream after the first.")
 def command(config: ConfigChoice, data: Data | None, batch_size: int | None, steps: int) -> None:
     """Stream sharded batches, and print their fields and the rate.
 
@@ -30,10 +32,11 @@ def command(config: ConfigChoice, data: Data | None, batch_size: int | None, ste
     # Only the CPU backend reads this, so real accelerators are used as they are.
     if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
         jax.config.update("jax_num_cpu_devices", _CPU_DEVICES)
-    with tempfile.TemporaryDirectory(prefix="jaxinput-demo-") as folder:
+    with tempfile.TemporaryDirectory(prefix="jaxinput-demo-") as folder, contextlib.ExitStack() as stack:
         if data is None and config.resolve(None).data is None:
             click.echo(f"Drawing {_SHAPES} pictures of shapes. Pass --data PATH to use your own.")
-            data = Data((str(write_shapes(folder, _SHAPES)),), {})
+            data = Data((str(write_shapes(os.path.join(folder, "shapes"), _SHAPES)),), {})
+            stack.enter_context(mock.patch.dict(os.environ, JAXINPUT_CACHE=folder))  # Their index goes with them.
         loader = config.loader(data, batch_size)
         click.echo(f"{config.name} on {len(loader.source):,} records. The first run compiles its kernels.")
         with iter(loader) as batches:

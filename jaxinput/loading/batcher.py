@@ -98,11 +98,14 @@ class Batcher:
         return outcome
 
     def sample(self, step: int, rows: np.ndarray) -> str:
-        """A digest of the first few `rows`, by which two processes can tell that they build the same."""
+        """A digest of the first few `rows`, by which two processes can tell that they build the same.
+
+        It is empty after an error, which tells nothing, and is reported at its own step.
+        """
         rows, schema = rows[:_SAMPLED_ROWS], self.schemas[self.plan.bucket(step)]
         memory = np.zeros(schema.nbytes(len(rows)), np.uint8)
         error = self.fill(step, rows, schema.views(memory, len(rows)), 0, Lane()).error
-        return type(error).__name__ if error else hashlib.sha256(memory.data).hexdigest()
+        return "" if error else hashlib.sha256(memory.data).hexdigest()
 
     def _fill_row(
         self,

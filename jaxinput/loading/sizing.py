@@ -4,9 +4,9 @@ import dataclasses
 from typing import Self
 
 from jaxinput import machine
+from jaxinput.processes import WORKER_BYTES
 
 MOST_THREADS = 16  # That compute in one process. More would only wait for its GIL.
-_WORKER_BYTES = 400 << 20
 _UNIT_BYTES, _UNIT_ROWS = 64 << 20, 256
 _REMOTE_READS = 64
 #: Batches that the program is expected to hold: the one in use, the one before, and one that JAX has yet to release.
@@ -49,7 +49,7 @@ class Sizing:
         cores, memory = machine.usable_cores(), machine.available_memory()
         if num_workers is None:
             # Even two threads lose time to each other over the GIL, so a worker has one unless memory is short.
-            affordable = max(memory // 4 // _WORKER_BYTES, 1)
+            affordable = max(memory // 4 // WORKER_BYTES, 1)
             num_workers = min(-(-cores // (num_threads or -(-cores // affordable))), affordable)
             num_workers = num_workers if num_workers > 1 else 0
         processes = max(num_workers, 1)

@@ -57,7 +57,7 @@ def _load(descriptor: int) -> Crew:
     except Exception as error:
         message = f"A worker process could not load the source or a step ({error!r}). num_workers=0 needs no workers."
         raise ConfigError(message) from error
-    if job.batcher.sample(job.step, job.rows) != job.sample:
+    if job.sample and job.batcher.sample(job.step, job.rows) not in ("", job.sample):
         raise ConfigError(
             "A worker process builds other rows than this process does. Does the source or a step read a module's "
             "variable that the program has changed? Workers import modules afresh: pass the value as an argument."

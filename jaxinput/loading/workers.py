@@ -1,7 +1,6 @@
 """Worker processes, each a `Crew` that writes into shared slots.
 
-They are plain subprocesses, since those of `multiprocessing` import the user's script, outlive a killed parent
-and leave named semaphores behind. Only a unit's four numbers and its outcome pass through their sockets.
+Only a unit's four numbers and its outcome pass through their sockets.
 """
 
 import contextlib
@@ -9,8 +8,6 @@ import os
 import pickle
 import queue
 import resource
-import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Sequence
@@ -19,23 +16,9 @@ from multiprocessing import Pipe
 from jaxinput.counters import logger
 from jaxinput.loading.batcher import Outcome
 from jaxinput.loading.crew import Unit
+from jaxinput.processes import start_worker
 
 _MOST_TRIES = 6
-# Grain imports Orbax if it can, which a worker would pay for in time and memory, and never use.
-_PROGRAM = """
-import sys
-sys.modules["orbax"] = None
-from jaxinput.loading.worker_main import main
-del sys.modules["orbax"]
-main(*map(int, sys.argv[1:]))
-"""
-# Workers compute with no JAX backend, and their threads leave no cores for those of numerical libraries.
-_ENVIRONMENT = {
-    "JAX_PLATFORMS": "cpu",
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "MKL_NUM_THREADS": "1",
-}
 
 
 class _Process:
@@ -45,19 +28,8 @@ class _Process:
         pairs = [Pipe() for _ in range(lanes + 1)]
         theirs = [far.fileno() for _, far in pairs]
         self.control, *self.lanes = (near for near, _ in pairs)
-        self.popen = subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-c",
-                _PROGRAM,
-                *map(str, (os.getpid(), job, *theirs)),
-            ],
-            stdin=subprocess.DEVNULL,
-            pass_fds=(job, *inherited, *theirs),
-            env={**os.environ, **_ENVIRONMENT, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            start_new_session=True,  # Ctrl-C and a preemption notice are for the parent to act on.
-        )
+        arguments = (os.getpid(), job, *theirs)
+        self.popen = start_worker("jaxinput.loading.worker_main", arguments, (job, *inherited, *theirs))
         for _, far in pairs:
             far.close()
 

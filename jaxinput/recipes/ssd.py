@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from jaxinput import transforms as t
+from jaxinput.coco_classes import COCO_IDS
 from jaxinput.counters import logger
 from jaxinput.errors import ConfigError
 from jaxinput.ops.box_coding import BoxCoder
@@ -15,7 +16,7 @@ from jaxinput.recipes.images import Detector, ImageRecipe
 from jaxinput.settings import Count, Probability, Threshold
 from jaxinput.source import Source
 from jaxinput.transforms.base import Batch, Transform
-from jaxinput.transforms.class_map import COCO_IDS, NUMBERING, ClassIds, MapClasses, numbering, outside_the_map
+from jaxinput.transforms.class_map import NUMBERING, ClassIds, MapClasses, numbering, outside_the_map
 from jaxinput.transforms.colour_jitter import HueShift
 from jaxinput.transforms.default_boxes import BOX_CODER, DefaultBoxes, FractionalGroundTruth, RawShape, TargetsAsBoxes
 from jaxinput.user_source import UserSource

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from jaxinput.coco_classes import COCO_IDS
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.example import Example
 from jaxinput.source import Source
@@ -27,7 +28,6 @@ _NAME = re.compile(r"([a-z_][a-z0-9_]*(?:/[\w.+-]+)?)(?::([0-9*]+\.[0-9*]+\.[0-9
 _VERSION = re.compile(r"[0-9]+\.[0-9]+\.[0-9]+")
 _WELL_KNOWN = ("coco", "voc", "lvis", "imagenet2012", "mnist", "nsynth")
 _FILE_FORMATS = ("array_record", "tfrecord")
-_COCO_IDS = [number for number in range(1, 91) if number not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,8 +130,8 @@ def open(
 
 def _own_ids(info: Info, num_classes: int) -> Sequence[int] | None:
     """The category id of each label, where TFDS has renumbered a dataset that is scored by id."""
-    if info.name == "coco" and num_classes == len(_COCO_IDS):
-        return _COCO_IDS
+    if info.name == "coco" and num_classes == len(COCO_IDS):
+        return list(COCO_IDS)
     return range(1, num_classes + 1) if info.name == "lvis" else None
 
 

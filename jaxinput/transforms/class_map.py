@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 import msgspec
 import numpy as np
 
+from jaxinput.coco_classes import COCO_IDS, are_coco
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.example import Example, require
 from jaxinput.transforms.base import Map
@@ -17,16 +18,6 @@ from jaxinput.transforms.base import Map
 ClassIds = Literal["coco"] | tuple[Annotated[int, msgspec.Meta(ge=1, lt=2**31)], ...]
 #: The field in which a recipe hands every example its source's `numbering`.
 NUMBERING = "_class_numbering"
-
-COCO_IDS = tuple(sorted(set(range(1, 91)) - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83}))
-_COCO_NAMES = (
-    "person,bicycle,car,motorcycle,airplane,bus,train,truck,boat,traffic light,fire hydrant,stop sign,parking meter,"
-    "bench,bird,cat,dog,horse,sheep,cow,elephant,bear,zebra,giraffe,backpack,umbrella,handbag,tie,suitcase,frisbee,"
-    "skis,snowboard,sports ball,kite,baseball bat,baseball glove,skateboard,surfboard,tennis racket,bottle,"
-    "wine glass,cup,fork,knife,spoon,bowl,banana,apple,sandwich,orange,broccoli,carrot,hot dog,pizza,donut,cake,"
-    "chair,couch,potted plant,bed,dining table,toilet,tv,laptop,mouse,remote,keyboard,cell phone,microwave,oven,"
-    "toaster,sink,refrigerator,book,clock,vase,scissors,teddy bear,hair drier,toothbrush"
-)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,9 +45,7 @@ class MapClasses(Map):
         """
         if isinstance(self.class_ids, tuple):
             return self.class_ids
-        coco = set(zip(COCO_IDS, _COCO_NAMES.split(","), strict=True))
-        named = {(number, name.lower().replace("_", " ")) for number, name in class_names.items()}
-        return COCO_IDS if self.class_ids == "coco" or named <= coco else tuple(sorted(class_names))
+        return COCO_IDS if self.class_ids == "coco" or are_coco(class_names) else tuple(sorted(class_names))
 
     def map(self, example: Example) -> Example:
         table = self._numbering if self.class_ids else example.get(NUMBERING, self._numbering)

@@ -141,13 +141,14 @@ def assign(example: Example, boxes: np.ndarray, anchors: Anchors, matched: float
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ImageMasks(Map):
-    """Adds EfficientDet's `image_masks`: float32 [M, H, W] padded with 0, or empty if the example has no masks."""
+    """Adds EfficientDet's `image_masks`: float32 [M, H, W] padded with 0, or empty without masks or `include_mask`."""
 
     name: str = "image_masks"
     max_instances_per_image: Count = 100
+    include_mask: bool = True
 
     def map(self, example: Example) -> Example:
-        if "masks" not in example:
+        if not self.include_mask or "masks" not in example:
             return {**example, "image_masks": _NO_MASKS}
         masks, limit = (
             DeferredMasks.of(example["masks"], image_of(example).size),

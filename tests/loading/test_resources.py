@@ -355,3 +355,5 @@ def test_container_limits_are_respected(tmp_path, monkeypatch, cgroups, files):
     monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64), raising=False)
     assert (machine.usable_cores(), machine.available_memory()) == (2, 400)
+    monkeypatch.setenv("JAXINPUT_CORES", "1")
+    assert machine.usable_cores() == 1

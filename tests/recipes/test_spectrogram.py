@@ -123,6 +123,12 @@ def test_nothing_is_stored_if_most_records_are_unusable(tmp_path):
     assert not recipe.normalizer.exists()
 
 
+def test_a_config_lists_a_normalizer_by_name(tmp_path):
+    steps = [{"ToSpectrogram": SMALL}, {"ChannelNormalizer": {"train_root_dir": str(tmp_path)}}]
+    recipe = resolve("gansynth", {"transforms": {"train": steps}}).recipe
+    assert np.abs(first_batch(notes(), recipe, "train")["spectrograms"]).max() == pytest.approx(0.8, abs=1e-5)
+
+
 def test_the_way_back_follows_a_replaced_step():
     linear = Spectrogram(**SMALL, data_type="linear")
     replaced = Spectrogram(**SMALL).replace("spectrogram", transforms.ToSpectrogram(**SMALL, data_type="linear"))

@@ -211,6 +211,14 @@ def test_what_cannot_work_is_refused_when_the_loader_is_made(shapes):
         Mosaic(scale_range=(1, 0.5))
 
 
+def test_copy_paste_leaves_the_batchs_form_alone(shapes):
+    for recipe in RECIPES.values():
+        plain, pasting = (
+            Loader(shapes, each, global_batch_size=8) for each in (recipe, with_step(recipe, CopyPaste()))
+        )
+        assert pasting.element_specs == plain.element_specs
+
+
 def test_a_config_file_inserts_both(shapes, tmp_path):
     path = tmp_path / "config.yaml"
     path.write_text(

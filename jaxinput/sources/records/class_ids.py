@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 
+from jaxinput.coco_classes import are_coco
 from jaxinput.counters import logger
 from jaxinput.errors import DataError
 from jaxinput.sources import classes
@@ -78,11 +79,7 @@ def _without_gaps(names: dict[int, str], found: ClassMap) -> dict[int, str]:
     COCO's gaps are real, and such a recipe numbers any part of COCO like the whole.
     """
     highest = max(found.pipeline_ids.values())
-    if len(names) == highest or highest > _MOST_UNLISTED_CLASSES:
-        return names
-    from jaxinput.transforms.class_map import COCO_IDS, MapClasses  # It imports Grain, which few datasets need here.
-
-    if MapClasses().ids_for(names) == COCO_IDS:
+    if len(names) == highest or highest > _MOST_UNLISTED_CLASSES or are_coco(names):
         return names
     return {number: names.get(number, str(number)) for number in range(1, highest + 1)}
 
