@@ -46,7 +46,8 @@ class Settings:
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        for name, annotation in _annotations(type(self)).items():
+        kind: type = type(self)
+        for name, annotation in _annotations(kind).items():
             if annotation is not Any:
                 value = convert(getattr(self, name), annotation, f"{type(self).__name__}: {name}")
                 object.__setattr__(self, name, value)

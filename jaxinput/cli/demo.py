@@ -4,7 +4,6 @@ import contextlib
 import os
 import tempfile
 import time
-from unittest import mock
 
 import click
 
@@ -36,7 +35,9 @@ def command(config: ConfigChoice, data: Data | None, batch_size: int | None, ste
         if data is None and config.resolve(None).data is None:
             click.echo(f"Drawing {_SHAPES} pictures of shapes. Pass --data PATH to use your own.")
             data = Data((str(write_shapes(os.path.join(folder, "shapes"), _SHAPES)),), {})
-            stack.enter_context(mock.patch.dict(os.environ, JAXINPUT_CACHE=folder))  # Their index goes with them.
+            if "JAXINPUT_CACHE" not in os.environ:  # Their index goes when they do.
+                os.environ["JAXINPUT_CACHE"] = folder
+                stack.callback(os.environ.pop, "JAXINPUT_CACHE")
         loader = config.loader(data, batch_size)
         click.echo(f"{config.name} on {len(loader.source):,} records. The first run compiles its kernels.")
         with iter(loader) as batches:

@@ -31,7 +31,7 @@ def permute(index: int, size: int, key: np.uint64) -> int:
     while True:
         left, right = index >> bits, index & mask
         for turn in range(_ROUNDS):
-            left, right = right, (left + np.int64(mix(key, right * _ROUNDS + turn) >> np.uint64(32))) & mask
+            left, right = right, (left + int(np.int64(mix(key, right * _ROUNDS + turn) >> np.uint64(32)))) & mask
         index = left << bits | right
         if index < size:
             return index
