@@ -16,7 +16,6 @@ import re
 import socket
 import statistics
 import tempfile
-import time
 import urllib.parse
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,6 +24,7 @@ import click
 
 import jaxinput
 from jaxinput.cli.options import Data, data_options
+from jaxinput.measuring.rates import loader_rate
 
 BUCKET = "bucket"
 TARGET = 0.8
@@ -98,24 +98,17 @@ def slow_bucket(folder: Path, delay: float) -> Iterator[dict[str, str]]:
             server.join()
 
 
-def images_per_second(source: jaxinput.Source, warmup: int, steps: int) -> float:
-    loader = jaxinput.Loader(source, jaxinput.recipes.EfficientDet(), global_batch_size=16)
-    with iter(loader) as batches:
-        for step in range(warmup + steps):
-            if step == warmup:
-                start = time.perf_counter()
-            for array in next(batches).values():
-                array.block_until_ready()
-        return 16 * steps / (time.perf_counter() - start)
+def images_per_second(source: jaxinput.Source, seconds: float) -> float:
+    with iter(jaxinput.Loader(source, jaxinput.recipes.EfficientDet(), global_batch_size=16)) as batches:
+        return loader_rate(batches, seconds)
 
 
 @click.command(help=__doc__)
 @data_options()
 @click.option("--delay", default=50.0, show_default=True, help="Milliseconds before each answer.")
-@click.option("--warmup", default=20, show_default=True, help="Batches before the clock starts.")
-@click.option("--steps", default=200, show_default=True, help="Batches timed in each run.")
+@click.option("--seconds", default=6.0, help="The length of each timing.")
 @click.option("--runs", default=3, show_default=True)
-def main(data: Data, delay: float, warmup: int, steps: int, runs: int) -> None:
+def main(data: Data, delay: float, seconds: float, runs: int) -> None:
     from jaxinput.sources.conversion import convert
 
     with tempfile.TemporaryDirectory() as temporary:
@@ -127,7 +120,7 @@ def main(data: Data, delay: float, warmup: int, steps: int, runs: int) -> None:
             remote = jaxinput.open_source(f"gs://{BUCKET}/data", storage_options=options)
             ratios = []
             for _ in range(runs):
-                near, far = (images_per_second(source, warmup, steps) for source in (local, remote))
+                near, far = (images_per_second(source, seconds) for source in (local, remote))
                 ratios.append(far / near)
                 click.echo(f"local disk {near:.0f} images/s, {delay:g} ms a read {far:.0f}: {far / near:.2f}")
     click.echo(f"median ratio {statistics.median(ratios):.2f} (target {TARGET})")

@@ -18,11 +18,11 @@ from typing import Any
 
 import click
 import h5py
-import jax
 import numpy as np
 import psutil
 
 import jaxinput
+from jaxinput.measuring.rates import loader_rate
 
 CLIP = (16, 128, 171, 3)
 CROP = 112
@@ -57,11 +57,11 @@ def plain_batches(path: Path) -> Generator[Any, None, None]:
 
 
 def clips_per_second(batches: Iterator[Any], seconds: float) -> float:
-    """The first part of the round is not counted, so that batches made beforehand are not."""
+    """The first part of the round only warms up."""
     for duration in (seconds / 4, seconds):
         start, clips = time.perf_counter(), 0
         while (elapsed := time.perf_counter() - start) < duration:
-            jax.block_until_ready(next(batches))
+            next(batches)
             clips += BATCH_SIZE
     return clips / elapsed
 
@@ -90,8 +90,7 @@ def main(clips: int, compression: str | None, rounds: int, seconds: float) -> No
         ours, theirs, plain = [], [], plain_batches(large)
         for _ in range(rounds):
             with iter(loader(large)) as batches:  # Closed between rounds, so that it cannot work in the other's.
-                next(batches)
-                ours.append(clips_per_second(batches, seconds))
+                ours.append(loader_rate(batches, seconds))
             theirs.append(clips_per_second(plain, seconds))
         plain.close()
         for name, rates in (("jaxinput", ours), ("h5py and NumPy", theirs)):

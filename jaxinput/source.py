@@ -4,7 +4,7 @@ import abc
 import functools
 import operator
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -50,6 +50,10 @@ class Source(abc.ABC):
             return self.read(index)
         except DataError as error:
             raise error.at(self.locate(index)) from error.__cause__
+
+    def announce(self, indices: Sequence[int]) -> bool:
+        """Starts fetching records that this thread is about to read in order. False if it cannot."""
+        return False
 
     def id_at(self, index: int) -> int | str:
         """The record's exact original id; its index if the dataset has no ids."""

@@ -6,7 +6,7 @@ import click
 
 from jaxinput.cli.options import Data, data_options
 from jaxinput.errors import ConfigError
-from jaxinput.sources import storage as paths
+from jaxinput.sources import paths
 from jaxinput.sources.conversion import convert
 
 

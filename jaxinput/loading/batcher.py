@@ -85,6 +85,7 @@ class Batcher:
                 else:
                     jobs.append((record, Row(step, row, bucket)))
                     places.append(at)
+            lane.fetch(self.pipeline.source, [record for record, _ in jobs])
             with counters.collecting(lambda: self.pipeline.source.locate(lane.record)) as outcome.repairs:
                 while jobs:
                     count, start = max(int(_GROUP_SECONDS / lane.seconds_per_row), 1), time.perf_counter()

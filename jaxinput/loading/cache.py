@@ -12,7 +12,7 @@ import os
 import pickle
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,6 +55,10 @@ class Cache:
             pixels.flags.writeable = False
             example["image"] = pixels
         return example
+
+    def announce(self, indices: Sequence[int]) -> bool:
+        missing = [index for index in indices if not self._table[index + 1]]
+        return not missing or self._source.announce(missing)
 
     def _read(self, index: int) -> Example:
         example = dict(self._source[index])

@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -22,19 +23,28 @@ class Unit(NamedTuple):
     slot: int
 
 
-class Crew:
-    """Runs units in whichever threads call it. Of more than `threads` callers, the rest may only wait for storage."""
+class Staffing(NamedTuple):
+    """One process's threads."""
 
-    def __init__(self, batcher: Batcher, rows: np.ndarray, memory: mmap.mmap, stride: int, threads: int | None) -> None:
+    lanes: int  # That run units.
+    threads: int  # Of those, how many may compute at once. The rest may only wait for storage.
+    readers: int
+
+
+class Crew:
+    """Runs units in whichever threads call it."""
+
+    def __init__(self, batcher: Batcher, rows: np.ndarray, memory: mmap.mmap, stride: int, staffing: Staffing) -> None:
         _keep_freed_memory()
         self._batcher, self._rows, self._memory, self._stride = batcher, rows, memory, stride
-        self._gate = threading.Semaphore(threads) if threads else None
+        self._gate = threading.Semaphore(staffing.threads) if staffing.lanes > staffing.threads else None
+        self._readers = ThreadPoolExecutor(staffing.readers, "jaxinput-reader") if staffing.readers else None
         self._stop = threading.Event()
         self._lanes: dict[int, Lane] = {}
         self._views: dict[tuple[int, int], dict[str, np.ndarray]] = {}
 
     def run(self, unit: Unit) -> Outcome:
-        lane = self._lanes.setdefault(threading.get_ident(), Lane(self._gate, self._stop))
+        lane = self._lanes.setdefault(threading.get_ident(), Lane(self._gate, self._stop, self._readers))
         bucket = self._batcher.plan.bucket(unit.step)
         if (unit.slot, bucket) not in self._views:
             memory = slot_bytes(self._memory, self._stride, unit.slot)
@@ -56,6 +66,8 @@ class Crew:
     def close(self) -> None:
         """Makes running units end after the row in hand."""
         self._stop.set()
+        if self._readers:
+            self._readers.shutdown(wait=False, cancel_futures=True)
 
 
 def _keep_freed_memory() -> None:

@@ -1,20 +1,31 @@
-"""What one thread is doing, for stall reports and profiles."""
+"""One computing thread: what it is doing, for stall reports and profiles, and how it waits for storage."""
 
+import contextlib
 import math
 import threading
 import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
 from typing import Any
 
+from jaxinput import counters
 from jaxinput.example import Example
 
 READ, WRITE = "read", "write"
+_Read = tuple[Example | Exception, counters.Tally]
 
 
 class Lane:
-    """A thread's record and stage. With a `gate`, the thread holds it except while it waits for storage."""
+    """With a `gate`, the thread holds it except while it waits for storage. `readers` make several reads at once."""
 
-    def __init__(self, gate: threading.Semaphore | None = None, stop: threading.Event | None = None) -> None:
-        self.gate, self.stop = gate, stop or threading.Event()
+    def __init__(
+        self,
+        gate: threading.Semaphore | None = None,
+        stop: threading.Event | None = None,
+        readers: Executor | None = None,
+    ) -> None:
+        self._gate, self._stop, self._readers = gate, stop or threading.Event(), readers
+        self._fetched: dict[int, _Read] = {}
         self.record: int | None = None
         self.stage = READ
         self.since = 0.0
@@ -24,15 +35,51 @@ class Lane:
         self.stage = stage
 
     def take(self, record: int | None) -> None:
-        if self.stop.is_set():
+        if self._stop.is_set():
             raise InterruptedError("The iterator was closed.")
         self.record, self.since = record, time.monotonic()
 
+    def fetch(self, source: Any, records: Sequence[int]) -> None:
+        """Reads the records all at once for `read` to find, if there are readers."""
+        if self._readers is None or len(records) < 2:
+            return
+        self.enter(READ)
+        records, self._fetched = list(dict.fromkeys(records)), {}
+        with self._waiting():
+            self.take(records[0])
+            announced = source.announce(records)
+            futures = [] if announced else [self._readers.submit(_read, source, record) for record in records]
+            for number, record in enumerate(records):
+                self.take(record)
+                self._fetched[record] = _read(source, record) if announced else futures[number].result()
+
     def read(self, source: Any, record: int) -> Example:
-        if self.gate is None:
+        if record in self._fetched:
+            example, repairs = self._fetched.pop(record)
+            for kind, amount in repairs.counts.items():
+                counters.count(kind, repairs.messages[kind], amount)
+            if isinstance(example, Exception):
+                raise example
+            return example
+        if self._gate is None:
             return source[record]
-        self.gate.release()
+        with self._waiting():
+            return source[record]
+
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        if self._gate:
+            self._gate.release()
         try:
-            return source[record]
+            yield
         finally:
-            self.gate.acquire()
+            if self._gate:
+                self._gate.acquire()
+
+
+def _read(source: Any, record: int) -> _Read:
+    with counters.collecting() as repairs:
+        try:
+            return source[record], repairs
+        except Exception as error:  # It is raised, or skipped, when its row is reached.
+            return error, repairs

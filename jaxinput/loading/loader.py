@@ -72,7 +72,7 @@ class Loader:
         num_workers: Worker processes. 0 means threads only. None means one per core, which take over from
             threads once a stream has run for a second.
         num_threads: Computing threads per process. By default the cores are shared out.
-        reads_in_flight: Further threads per host that only wait for storage. By default 64 or more for remote
+        reads_in_flight: Reads per host that wait for storage at once. By default 128 or more for remote
             data, and otherwise 0.
         prefetch_bytes: The most that this host builds ahead, though never under three batches.
         stall_seconds: Log where the input is held up when a batch has been awaited this long.
@@ -240,6 +240,7 @@ class Loader:
             rows=rows,
             batch_bytes=max(schema.nbytes(max(rows, 1)) for schema in self._batcher.schemas.values()),
             remote=self.source.remote,
+            combining=self._batcher.pipeline.records_per_example > 1,
             num_workers=num_workers,
             num_threads=options.num_threads,
             reads_in_flight=options.reads_in_flight,

@@ -8,7 +8,7 @@ from jaxinput.processes import WORKER_BYTES
 
 MOST_THREADS = 16  # That compute in one process. More would only wait for its GIL.
 _UNIT_BYTES, _UNIT_ROWS = 64 << 20, 256
-_REMOTE_READS = 64
+_REMOTE_READS = 128
 #: Batches that the program is expected to hold: the one in use, the one before, and one that JAX has yet to release.
 _HELD = 3
 
@@ -18,6 +18,7 @@ class Sizing:
     workers: int  # Processes; 0 means threads in this one.
     threads: int  # Per process: those that compute.
     lanes: int  # Per process: those that compute, and those that wait for storage.
+    readers: int  # Per process: the reads in flight.
     unit_rows: int
     units_per_step: int
     depth: int  # Units begun ahead.
@@ -40,12 +41,16 @@ class Sizing:
         rows: int,
         batch_bytes: int,
         remote: bool,
+        combining: bool,
         num_workers: int | None,
         num_threads: int | None,
         reads_in_flight: int | None,
         prefetch_bytes: int | None,
     ) -> Self:
-        """Fills in from the machine whatever is None. `rows` and `batch_bytes` are this host's."""
+        """Fills in from the machine whatever is None. `rows` and `batch_bytes` are this host's.
+
+        `combining` says that steps ask for further records, which a lane reads one after another.
+        """
         cores, memory = machine.usable_cores(), machine.available_memory()
         if num_workers is None:
             # Even two threads lose time to each other over the GIL, so a worker has one unless memory is short.
@@ -56,7 +61,9 @@ class Sizing:
         threads = num_threads or min(-(-cores // processes), MOST_THREADS)
         if reads_in_flight is None:
             reads_in_flight = max(_REMOTE_READS, 2 * threads * processes) if remote else 0
-        lanes = threads + -(-reads_in_flight // processes)
+        readers = -(-reads_in_flight // processes)
+        if readers and not num_threads:
+            threads += 1  # It computes while another has lost the GIL to a read.
         if prefetch_bytes is None:
             wanted = max(threads * processes * (64 << 20), 512 << 20) + reads_in_flight * (16 << 20)
             prefetch_bytes = min(wanted, memory // 4)
@@ -64,20 +71,22 @@ class Sizing:
         # The budget covers the steps being filled, one being placed, and those that are ready.
         batches = max(prefetch_bytes // batch_bytes, 3)
         ready = 2 if batches > 4 else 1
-        rows, steps_ahead, depth = max(rows, 1), batches - 1 - ready, 2 * lanes * processes
-        # Large units cost the least per row; small ones keep every lane busy within the budget.
-        largest = min(_UNIT_BYTES * rows // batch_bytes, _UNIT_ROWS, steps_ahead * rows // depth)
-        if reads_in_flight:
-            largest = min(largest, 2)  # A lane reads its rows one after another.
+        rows, steps_ahead = max(rows, 1), batches - 1 - ready
+        # Large units cost the least per row; small ones keep every thread busy within the budget.
+        largest = min(_UNIT_BYTES * rows // batch_bytes, _UNIT_ROWS, steps_ahead * rows // (2 * threads * processes))
+        if readers:
+            largest = 1 if combining else min(largest, readers // 2)
         units = -(-rows // max(largest, 1))
         unit_rows = -(-rows // units)
         units = -(-rows // unit_rows)
+        lanes = threads + -(-readers // unit_rows)
         return cls(
             workers=num_workers,
             threads=threads,
             lanes=lanes,
+            readers=readers,
             unit_rows=unit_rows,
             units_per_step=units,
-            depth=min(max(depth, units), steps_ahead * units),
+            depth=min(max(2 * lanes * processes, units), steps_ahead * units),
             ready=ready,
         )

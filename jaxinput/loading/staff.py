@@ -11,7 +11,7 @@ from jaxinput.counters import logger
 from jaxinput.errors import ConfigError
 from jaxinput.loading.batcher import Batcher, Outcome
 from jaxinput.loading.buffers import Buffers
-from jaxinput.loading.crew import Crew, Unit
+from jaxinput.loading.crew import Crew, Staffing, Unit
 from jaxinput.loading.memory import SharedFile
 from jaxinput.loading.sizing import MOST_THREADS, Sizing
 from jaxinput.loading.worker_main import Job
@@ -32,8 +32,8 @@ class Staff:
         self._sizing, self._inherited = sizing, inherited
         processes = max(sizing.workers, 1)
         threads = min(sizing.threads * processes, MOST_THREADS) if sizing.workers else sizing.threads
-        gate = threads if sizing.lanes * processes > threads else None
-        self._threads = Crew(batcher, rows, buffers.memory, buffers.stride, gate)
+        staffing = Staffing(sizing.lanes * processes, threads, sizing.readers * processes)
+        self._threads = Crew(batcher, rows, buffers.memory, buffers.stride, staffing)
         self._workers: Workers | None = None
         self._active: Crew | Workers = self._threads
         self.settled = not sizing.workers
@@ -71,9 +71,9 @@ class Staff:
 
     def _job(self, step: int) -> bytes:
         sizing, buffers = self._sizing, self._buffers
-        gate = sizing.threads if sizing.lanes > sizing.threads else None
+        staffing = Staffing(sizing.lanes, sizing.threads, sizing.readers)
         sample = self._batcher.sample(step, self._rows)
-        job = Job(self._batcher, self._rows, cast(SharedFile, buffers.file), buffers.stride, gate, step, sample)
+        job = Job(self._batcher, self._rows, cast(SharedFile, buffers.file), buffers.stride, staffing, step, sample)
         try:
             return cloudpickle.dumps(job)
         except Exception as error:

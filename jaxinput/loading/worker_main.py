@@ -17,7 +17,7 @@ import numpy as np
 
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.loading.batcher import Batcher, Outcome
-from jaxinput.loading.crew import Crew, Unit
+from jaxinput.loading.crew import Crew, Staffing, Unit
 from jaxinput.loading.memory import SharedFile
 
 
@@ -26,7 +26,7 @@ class Job(NamedTuple):
     rows: np.ndarray
     file: SharedFile
     stride: int
-    gate: int | None
+    staffing: Staffing
     step: int
     sample: str  # What `batcher.sample` gives for `step` in the parent.
 
@@ -62,7 +62,7 @@ def _load(descriptor: int) -> Crew:
             "A worker process builds other rows than this process does. Does the source or a step read a module's "
             "variable that the program has changed? Workers import modules afresh: pass the value as an argument."
         )
-    return Crew(job.batcher, job.rows, job.file.map(), job.stride, job.gate)
+    return Crew(job.batcher, job.rows, job.file.map(), job.stride, job.staffing)
 
 
 def _serve(connection: Connection, run: Callable[[Unit], Outcome]) -> None:

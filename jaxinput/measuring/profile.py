@@ -77,9 +77,9 @@ def diagnose(loader: Loader, cpu: dict[str, float], wait: float, transfer: float
     """The bottleneck and the way out, from the time that each resource needs per example on this host."""
     sizing, options = loader._sizing(loader._options.num_workers), loader._options
     processes, cores = max(sizing.workers, 1), machine.usable_cores()
-    lanes, threads = sizing.lanes * processes, sizing.threads * processes
+    reads, threads = (sizing.readers or sizing.threads) * processes, sizing.threads * processes
     computing = sum(cpu.values()) / min(threads, cores)
-    if wait / lanes > max(computing, transfer) or (lanes == threads and wait > max(cpu.values())):
+    if wait / reads > max(computing, transfer) or (not sizing.readers and wait > max(cpu.values())):
         reads = math.ceil(1.5 * wait / computing) + 1
         return "storage", f'Set reads_in_flight={reads}, or cache="encoded" with locality.'
     if transfer > computing:

@@ -15,7 +15,7 @@ from jaxinput.normalizers import tables
 from jaxinput.normalizers.base import DEFAULT_TIMEOUT, Affine
 from jaxinput.ops.spectrogram import Array
 from jaxinput.settings import Count, Threshold
-from jaxinput.sources import storage as paths
+from jaxinput.sources import paths
 from jaxinput.sources.storage import Storage
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
-from jaxinput.sources import storage as paths
+from jaxinput.sources import paths
 from jaxinput.sources.storage import Storage
 
 

@@ -8,8 +8,7 @@ import numpy as np
 
 from jaxinput.errors import DataError
 from jaxinput.source import Source
-from jaxinput.sources import classes, index_store, orientation, text
-from jaxinput.sources import storage as paths
+from jaxinput.sources import classes, index_store, orientation, paths, text
 from jaxinput.sources.annotated import coco_json, image_files, splits, table
 from jaxinput.sources.annotated.source import AnnotatedImages
 from jaxinput.sources.storage import Entry

@@ -13,12 +13,11 @@ from jaxinput import machine
 from jaxinput.counters import logger
 from jaxinput.errors import ConfigError, DataError, StorageError
 from jaxinput.source import Source
-from jaxinput.sources import converted, index_store
-from jaxinput.sources import storage as paths
+from jaxinput.sources import converted, index_store, paths
 from jaxinput.sources.cache_files import cache_folder
 from jaxinput.sources.converted import MANIFEST_NAME, PLAN_NAME, Manifest, Plan
 from jaxinput.sources.records.files import CONVERTED_PREFIX
-from jaxinput.sources.storage import Storage
+from jaxinput.sources.storage import Storage, replacing
 from jaxinput.sources.target import PathLike
 
 _RECORDS_PER_SHARD = 2048
@@ -221,7 +220,7 @@ class _Writer:
     @contextlib.contextmanager
     def _staged(self, path: str) -> Iterator[str]:
         if not paths.is_remote(path):
-            with paths.replacing(path) as local:
+            with replacing(path) as local:
                 yield local
             return
         with tempfile.NamedTemporaryFile(dir=cache_folder(), suffix=".partial") as file:

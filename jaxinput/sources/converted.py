@@ -16,8 +16,7 @@ from jaxinput.errors import DataError
 from jaxinput.example import INSTANCE_KEYS, Example
 from jaxinput.ops import boxes
 from jaxinput.source import Source, image_size
-from jaxinput.sources import classes
-from jaxinput.sources import storage as paths
+from jaxinput.sources import classes, paths
 from jaxinput.sources.annotated import splits
 from jaxinput.sources.classes import ClassNames
 from jaxinput.sources.index_store import Index

@@ -8,8 +8,7 @@ import numpy as np
 from jaxinput.errors import DataError
 from jaxinput.example import Example
 from jaxinput.source import Source
-from jaxinput.sources import classes, index_store, orientation
-from jaxinput.sources import storage as paths
+from jaxinput.sources import classes, index_store, orientation, paths
 from jaxinput.sources.annotated import image_files, splits, table
 from jaxinput.sources.annotated.source import ImageFiles
 from jaxinput.sources.storage import Entry

@@ -15,8 +15,7 @@ from jaxinput.errors import ConfigError, DataError
 from jaxinput.example import Example
 from jaxinput.settings import Natural, convert
 from jaxinput.source import Source
-from jaxinput.sources import classes, index_store
-from jaxinput.sources import storage as paths
+from jaxinput.sources import classes, index_store, paths
 from jaxinput.sources.annotated import image_files, splits
 from jaxinput.sources.hdf5_files import access, blocks, indexing, naming
 from jaxinput.sources.storage import Entry, Storage

@@ -25,9 +25,9 @@ import tqdm
 from jaxinput.counters import logger
 from jaxinput.errors import DataError
 from jaxinput.source import Source
-from jaxinput.sources import storage as paths
+from jaxinput.sources import paths
 from jaxinput.sources.cache_files import cache_folder, exclusively, remove_outdated
-from jaxinput.sources.storage import Entry, Storage
+from jaxinput.sources.storage import Entry, Storage, replacing
 
 T = TypeVar("T")
 Columns = Mapping[str, np.ndarray]
@@ -189,7 +189,7 @@ def _cached(stem: str, stamps: str, make: Callable[[], list[bytes | np.ndarray]]
         pieces = make()
         try:
             remove_outdated(os.path.join(folder, stem), path)
-            with paths.replacing(path) as partial, open(partial, "wb") as file:
+            with replacing(path) as partial, open(partial, "wb") as file:
                 file.writelines(piece if isinstance(piece, bytes) else piece.data for piece in pieces)
             return Index(_map(path), path)
         except OSError as error:

@@ -7,11 +7,8 @@ Any other failure is retried with back-off, unless it is plainly permanent, and 
 import contextlib
 import errno
 import glob
-import itertools
 import os
-import posixpath
 import random
-import re
 import resource
 import shutil
 import stat
@@ -19,23 +16,22 @@ import threading
 import time
 import uuid
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from jaxinput.errors import ConfigError, DataError, StorageError
 from jaxinput.sources import gcs
+from jaxinput.sources.paths import basename, is_hidden, is_remote, join, parent
 
 T = TypeVar("T")
 U = TypeVar("U")
 
 RETRY_DELAYS = (0.1, 0.3, 1.0, 3.0, 10.0)
 _REMOTE_THREADS = 32
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(::[^/]*)?://")
 _MISSING = (FileNotFoundError, NotADirectoryError)
 _PERMANENT = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.ELOOP, errno.EEXIST}
 _STAMP_KEYS = ("generation", "ETag", "etag", "mtime", "updated", "LastModified", "last_modified", "created")
-_CLUTTER = {"__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir"}
 
 
 class Entry(NamedTuple):
@@ -49,67 +45,6 @@ class Entry(NamedTuple):
     @property
     def name(self) -> str:
         return basename(self.path)
-
-
-def is_remote(path: str) -> bool:
-    return not path.startswith("/") and _URL.match(path) is not None
-
-
-def normalise(path: str | os.PathLike[str]) -> str:
-    """An absolute local path, or a URL without a closing slash."""
-    text = os.fspath(path).removeprefix("file://")
-    if not text:
-        raise ConfigError("The path is empty. Give a file, a folder, a pattern or a URL.")
-    return text.rstrip("/") if is_remote(text) else os.path.abspath(os.path.expanduser(text))
-
-
-def join(folder: str, *names: str) -> str:
-    """Follows `names`, which may hold ".." or be absolute, from `folder`."""
-    for name in names:
-        if is_remote(name):
-            folder = name
-        elif is_remote(folder) and not name.startswith("/"):
-            scheme, _, rest = folder.partition("://")
-            folder = f"{scheme}://{posixpath.normpath(posixpath.join(rest, name))}"
-        else:
-            folder = posixpath.normpath(posixpath.join(folder, name))
-    return folder
-
-
-def parent(path: str) -> str:
-    """The folder that holds `path`. A root, or a bucket, is its own parent."""
-    if is_remote(path) and "/" not in path.partition("://")[2]:
-        return path
-    return posixpath.dirname(path)
-
-
-def basename(path: str) -> str:
-    return path.rpartition("/")[2]
-
-
-def relative(path: str, folder: str) -> str:
-    """The name that `join(folder, name)` turns back into `path`."""
-    if path.startswith(folder + "/"):
-        return path[len(folder) + 1 :]
-    if is_remote(path) or is_remote(folder):
-        same_bucket = path.split("/", 3)[:3] == folder.split("/", 3)[:3]
-        return posixpath.relpath("/" + path, "/" + folder) if same_bucket else path
-    return posixpath.relpath(path, folder)
-
-
-def common_folder(paths: Iterable[str]) -> str:
-    """The deepest folder that holds all of the files; the first one's, if they are in different stores."""
-    folders = [parent(path) for path in paths]
-    levels = zip(*(folder.split("/") for folder in set(folders)), strict=False)
-    shared = "/".join(names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, levels))
-    if is_remote(folders[0]):
-        return shared if shared.partition("://")[2] else folders[0]
-    return shared or "/"
-
-
-def is_hidden(name: str) -> bool:
-    """Whether a name is hidden, or is the clutter that file managers and archivers leave."""
-    return name.startswith(".") or name in _CLUTTER
 
 
 class _Descriptor:
@@ -166,6 +101,12 @@ class Storage:
         if is_remote(path):
             return self._read_remote_range(path, start, length) if length else b""
         return _retried(path, lambda: self._read_local_range(path, start, length, keep_open))
+
+    def announce(self, ranges: Sequence[gcs.Range]) -> bool:
+        """Starts the `read_range` calls that this thread is about to make, if this kind of storage can."""
+        schemes = {path.partition("://")[0] for path, _, _ in ranges}
+        downloads = self._downloads.get((os.getpid(), schemes.pop())) if len(schemes) == 1 else None
+        return downloads is not None and downloads.ask(ranges)
 
     def chunks(self, entry: Entry, size: int = 8 << 20) -> Iterator[bytes]:
         """A file's content, piece by piece."""

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxinput.errors import ConfigError, DataError
-from jaxinput.sources import storage as paths
+from jaxinput.sources import paths
 from jaxinput.sources.storage import Entry, Storage
 
 PathLike = str | os.PathLike[str]

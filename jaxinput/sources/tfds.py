@@ -15,8 +15,7 @@ from jaxinput.coco_classes import COCO_IDS
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.example import Example
 from jaxinput.source import Source
-from jaxinput.sources import orientation, tfds_metadata, tfds_splits
-from jaxinput.sources import storage as paths
+from jaxinput.sources import orientation, paths, tfds_metadata, tfds_splits
 from jaxinput.sources.classes import CategoryId, ClassMap, ClassNames
 from jaxinput.sources.records import class_ids, indexing, layouts
 from jaxinput.sources.records.source import ExampleSource, ParsedSource, Records

@@ -7,8 +7,7 @@ from typing import Any
 import msgspec
 
 from jaxinput.errors import DataError
-from jaxinput.sources import storage as paths
-from jaxinput.sources import text
+from jaxinput.sources import paths, text
 from jaxinput.sources.storage import Storage
 
 INFO_NAME = "dataset_info.json"

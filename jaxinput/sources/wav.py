@@ -15,8 +15,7 @@ from jaxinput import counters
 from jaxinput.errors import MAX_RECORD_BYTES, ConfigError, DataError
 from jaxinput.example import Example
 from jaxinput.source import Source
-from jaxinput.sources import classes, index_store
-from jaxinput.sources import storage as paths
+from jaxinput.sources import classes, index_store, paths
 from jaxinput.sources.annotated import image_files, splits
 from jaxinput.sources.storage import Entry, Storage
 from jaxinput.sources.target import Target

@@ -9,8 +9,7 @@ import numpy as np
 from jaxinput.errors import MAX_INSTANCES, DataError
 from jaxinput.example import Example
 from jaxinput.source import Source
-from jaxinput.sources import classes, index_store, orientation, text
-from jaxinput.sources import storage as paths
+from jaxinput.sources import classes, index_store, orientation, paths, text
 from jaxinput.sources.annotated import image_files, table, yolo_layout
 from jaxinput.sources.annotated.source import AnnotatedImages
 from jaxinput.sources.storage import Entry

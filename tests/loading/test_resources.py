@@ -303,7 +303,7 @@ def sizing(cores, memory, **settings):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(machine, "usable_cores", lambda: cores)
         patch.setattr(machine, "available_memory", lambda: memory)
-        return Sizing.choose(**{"remote": False, **defaults, **settings})
+        return Sizing.choose(**{"remote": False, "combining": False, **defaults, **settings})
 
 
 @pytest.mark.parametrize(("cores", "gigabytes"), [(112, 192), (180, 720), (208, 448), (240, 400)])

@@ -8,11 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from jaxinput import DataError, StorageError, open_source
+from jaxinput import DataError, Loader, StorageError, open_source
 from jaxinput.sources import index_store
-from jaxinput.sources import storage as paths
+from jaxinput.sources import storage as storage_module
 from jaxinput.sources.conversion import convert
 from jaxinput.sources.records import indexing
+from tests.promises import assert_same
 from tests.sources.records import assert_same_example, numbered, picture, write_array_record, write_tfrecord
 
 
@@ -22,14 +23,14 @@ def cloud(monkeypatch):
     monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
     gcsfs = pytest.importorskip("gcsfs")
     assert gcsfs.GCSFileSystem is gcsfs.core.GCSFileSystem
-    monkeypatch.setattr(paths, "RETRY_DELAYS", (0, 0, 0))
+    monkeypatch.setattr(storage_module, "RETRY_DELAYS", (0, 0, 0))
     monkeypatch.setattr(gcsfs.retry, "is_retriable", lambda error: False)  # Leaves the retrying to us.
     with pytest.importorskip("tests.sources.emulator").running() as emulator:
         yield emulator
 
 
 def upload(cloud, local, name):
-    paths.Storage(cloud.options).upload(str(local), f"gs://bucket/{name}")
+    storage_module.Storage(cloud.options).upload(str(local), f"gs://bucket/{name}")
 
 
 @pytest.fixture
@@ -43,7 +44,7 @@ def test_a_record_is_one_ranged_read(cloud, tmp_path, write):
     records = numbered(4)
     for number in range(2):
         upload(cloud, write(tmp_path / f"train-{number}", records[2 * number :][:2]), f"data/train-{number}")
-    paths.Storage(cloud.options).write("gs://bucket/data/map.pbtxt", b"item { id: 4 name: 'cat' }")
+    storage_module.Storage(cloud.options).write("gs://bucket/data/map.pbtxt", b"item { id: 4 name: 'cat' }")
     source = pickle.loads(pickle.dumps(open_source("gs://bucket/data/train-*", storage_options=cloud.options)))
     local = open_source(tmp_path)
     cloud.downloads.clear()
@@ -54,6 +55,28 @@ def test_a_record_is_one_ranged_read(cloud, tmp_path, write):
     assert 0 < last - first - len(records[3]["image/encoded"]) < 400
     assert (source.remote, source.class_names) == (True, {4: "cat"})
     assert source.locate(3) == "gs://bucket/data/train-1, record 1"
+
+
+def test_announced_records_are_asked_for_together_and_only_once(cloud, source):
+    expected = [source[index] for index in range(8)]
+    cloud.downloads.clear()
+    cloud.barrier = threading.Barrier(8)  # No read is answered until all have arrived.
+    assert source.announce(range(8))
+    for index in range(8):
+        assert_same_example(source[index], expected[index])
+    assert len(cloud.downloads) == 8
+
+
+@pytest.mark.parametrize("cache", [None, "encoded"])
+def test_a_loader_gives_the_same_batches_from_a_bucket_that_fails_now_and_then(cloud, source, tmp_path, cache):
+    def sizes(source):
+        steps = [lambda example: {"bytes": len(example["image"]), "classes": example["classes"][0]}]
+        return list(Loader(source, steps, global_batch_size=8, num_epochs=3, num_workers=0, cache=cache))
+
+    cloud.failures += [503, 500]
+    for actual, expected in zip(sizes(source), sizes(open_source(tmp_path / "a")), strict=True):
+        assert_same(actual, expected)
+    assert not cloud.failures
 
 
 def test_many_slow_reads_are_in_flight_at_once(cloud, source):
@@ -93,7 +116,7 @@ def test_a_missing_object(cloud, source):
 
 def test_a_compressed_file_is_read_from_the_cache(cloud, tmp_path):
     content = gzip.compress(write_tfrecord(tmp_path / "a", numbered(2)).read_bytes())
-    paths.Storage(cloud.options).write("gs://bucket/packed", content)
+    storage_module.Storage(cloud.options).write("gs://bucket/packed", content)
     source = open_source("gs://bucket/packed", storage_options=cloud.options)
     cloud.downloads.clear()
     assert (source[1]["classes"].tolist(), source.remote, cloud.downloads) == ([2], False, [])
@@ -112,7 +135,7 @@ def test_a_coco_export_in_a_bucket(cloud):
     images = [{"id": 7, "file_name": "a b.jpg"}]
     objects = [{"image_id": 7, "category_id": 1, "bbox": [10, 5, 20, 10]}]
     coco = {"images": images, "annotations": objects, "categories": [{"id": 1, "name": "cat"}]}
-    storage = paths.Storage(cloud.options)
+    storage = storage_module.Storage(cloud.options)
     storage.write("gs://bucket/set/annotations/train.json", json.dumps(coco).encode())
     storage.write("gs://bucket/set/images/a b.jpg", picture())
     source = open_source("gs://bucket/set", storage_options=cloud.options)

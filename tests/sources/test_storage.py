@@ -6,7 +6,8 @@ import pytest
 
 from jaxinput import DataError, StorageError
 from jaxinput.errors import ConfigError
-from jaxinput.sources import storage as paths
+from jaxinput.sources import paths
+from jaxinput.sources import storage as storage_module
 from jaxinput.sources.storage import Storage
 
 
@@ -81,8 +82,8 @@ def test_a_failing_mount_is_retried_with_back_off(tmp_path, monkeypatch, code, f
             raise OSError(code, os.strerror(code))
         return pread(*arguments)
 
-    monkeypatch.setattr(paths.os, "pread", flaky)
-    monkeypatch.setattr(paths.time, "sleep", slept.append)
+    monkeypatch.setattr(storage_module.os, "pread", flaky)
+    monkeypatch.setattr(storage_module.time, "sleep", slept.append)
     if failures < 99:
         assert Storage().read_range(str(tmp_path / "a"), 1, 2) == b"bc"
     else:
@@ -94,7 +95,7 @@ def test_a_failing_mount_is_retried_with_back_off(tmp_path, monkeypatch, code, f
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):
     (tmp_path / "a").write_text("old")
-    with pytest.raises(KeyError), paths.replacing(str(tmp_path / "a")) as partial:
+    with pytest.raises(KeyError), storage_module.replacing(str(tmp_path / "a")) as partial:
         Storage().write(partial, b"new")
         raise KeyError
     assert (os.listdir(tmp_path), (tmp_path / "a").read_text()) == (["a"], "old")

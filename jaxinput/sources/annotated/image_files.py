@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxinput.errors import DataError
-from jaxinput.sources import storage as paths
+from jaxinput.sources import paths
 from jaxinput.sources.annotated import splits
 from jaxinput.sources.index_store import Index
 from jaxinput.sources.storage import Entry

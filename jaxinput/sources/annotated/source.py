@@ -13,8 +13,7 @@ from jaxinput.errors import MAX_RECORD_BYTES, DataError
 from jaxinput.example import Example
 from jaxinput.ops import boxes
 from jaxinput.source import Source
-from jaxinput.sources import index_store, orientation
-from jaxinput.sources import storage as paths
+from jaxinput.sources import index_store, orientation, paths
 from jaxinput.sources.annotated.image_files import Location
 from jaxinput.sources.classes import ClassMap
 from jaxinput.sources.index_store import Index

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 from jaxinput.errors import ConfigError, DataError
-from jaxinput.sources import storage as paths
+from jaxinput.sources import paths
 from jaxinput.sources.target import Target
 
 T = TypeVar("T")

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 from ruamel.yaml import YAML, YAMLError
 
 from jaxinput.errors import MAX_CONFIG_BYTES, DataError
-from jaxinput.sources import storage as paths
-from jaxinput.sources import text
+from jaxinput.sources import paths, text
 from jaxinput.sources.annotated import image_files, splits
 from jaxinput.sources.annotated.image_files import stem, suffix
 from jaxinput.sources.classes import CategoryId, category_id

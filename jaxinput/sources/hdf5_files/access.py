@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxinput.errors import ConfigError, DataError, StorageError
-from jaxinput.sources import storage as paths
+from jaxinput.sources import paths
 from jaxinput.sources.storage import Entry, Storage
 
 REPACK = "Copy it into a new dataset with one record in each chunk, uncompressed or with compression='gzip'."

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxinput.errors import MAX_RECORD_BYTES, ConfigError, DataError
-from jaxinput.sources import index_store
-from jaxinput.sources import storage as paths
+from jaxinput.sources import index_store, paths
 from jaxinput.sources.hdf5_files import access, blocks, naming
 from jaxinput.sources.storage import Entry, Storage
 

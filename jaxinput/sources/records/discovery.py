@@ -9,8 +9,7 @@ from jaxinput.counters import logger
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.example import Example
 from jaxinput.source import Source
-from jaxinput.sources import orientation
-from jaxinput.sources import storage as paths
+from jaxinput.sources import orientation, paths
 from jaxinput.sources.classes import ClassNames
 from jaxinput.sources.records import class_ids, files, indexing, layouts
 from jaxinput.sources.records import label_map as label_maps

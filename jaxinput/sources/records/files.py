@@ -11,11 +11,11 @@ import tempfile
 from collections.abc import Iterable, Iterator
 
 from jaxinput.errors import DataError, StorageError
-from jaxinput.sources import storage as paths
+from jaxinput.sources import paths
 from jaxinput.sources.cache_files import cache_folder, exclusively, remove_outdated
 from jaxinput.sources.records import array_record, tfrecord
 from jaxinput.sources.records.tfrecord import Frame
-from jaxinput.sources.storage import Entry, Storage
+from jaxinput.sources.storage import Entry, Storage, replacing
 
 TFRECORD, COMPRESSED, ARRAY_RECORD, GROUPED = "tfrecord", "compressed", "array_record", "grouped"
 #: How the shards of `jaxinput convert` are named.
@@ -94,7 +94,7 @@ def _unpack(storage: Storage, entry: Entry, kind: str, path: str) -> None:
         else:
             frames = tfrecord.frames(tfrecord.decompressed(storage.chunks(entry)), entry.path)
             stored = (tfrecord.framed(frame.payload, frame.checksum) for frame in frames)
-        with paths.replacing(path) as partial, open(partial, "wb") as file:
+        with replacing(path) as partial, open(partial, "wb") as file:
             file.writelines(stored)
 
 

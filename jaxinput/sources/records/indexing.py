@@ -19,8 +19,7 @@ from jaxinput import machine
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.ops import boxes
 from jaxinput.source import numeric_ids
-from jaxinput.sources import index_store
-from jaxinput.sources import storage as paths
+from jaxinput.sources import index_store, paths
 from jaxinput.sources.index_store import Columns, Index
 from jaxinput.sources.records import files, layouts, tfrecord
 from jaxinput.sources.records.layouts import Layout

@@ -8,7 +8,7 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
 from jaxinput.errors import DataError
-from jaxinput.sources import storage as paths
+from jaxinput.sources import paths
 from jaxinput.sources.storage import Entry, Storage
 from jaxinput.sources.text import decode
 
