@@ -100,7 +100,8 @@ class Downloads:
 def _partial_content(connection: http.client.HTTPConnection, length: int) -> bytes | None:
     """The body of an answer that is plainly the `length` bytes asked for. `http.client` takes far longer to tell."""
     with connection.sock.makefile("rb") as answer:
-        status, headers = answer.readline(_LONGEST_LINE), {}
+        status = answer.readline(_LONGEST_LINE)
+        headers: dict[bytes, bytes] = {}
         while len(headers) < 100 and (line := answer.readline(_LONGEST_LINE).strip().lower()):
             name, _, value = line.partition(b":")
             headers[name] = value.strip()
