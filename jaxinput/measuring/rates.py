@@ -20,7 +20,7 @@ MOST_FLOOR_THREADS = 16
 def loader_rate(batches: LoaderIterator, seconds: float) -> float:
     """Examples per second through to ready `jax.Array`s, in the steady state.
 
-    Timing starts once any workers have taken over, and then only after more batches than can be built ahead.
+    Timing starts once any workers have taken over, and have then filled every buffer several times.
     """
     loader = batches._loader
     # A stream that ends keeps most of itself for the timing.
@@ -32,7 +32,7 @@ def loader_rate(batches: LoaderIterator, seconds: float) -> float:
             break
         stream = batches._running[0]
         settled_batches += stream.staff.settled
-        if settled_batches > 2 * (stream.sizing.filling + stream.sizing.ready):
+        if settled_batches > 4 * (stream.sizing.filling + stream.sizing.lendable):
             break
     first, start = batches.step, time.perf_counter()
     for batch in batches:
