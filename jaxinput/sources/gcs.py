@@ -98,7 +98,10 @@ class Downloads:
 
 
 def _partial_content(connection: http.client.HTTPConnection, length: int) -> bytes | None:
-    """The body of an answer that is plainly the `length` bytes asked for. `http.client` takes far longer to tell."""
+    """The body of an answer that is plainly the range asked for, or its part before the end of the file.
+
+    `http.client` takes far longer to tell.
+    """
     with connection.sock.makefile("rb") as answer:
         status = answer.readline(_LONGEST_LINE)
         headers: dict[bytes, bytes] = {}
@@ -106,12 +109,13 @@ def _partial_content(connection: http.client.HTTPConnection, length: int) -> byt
             name, _, value = line.partition(b":")
             headers[name] = value.strip()
         plain = not headers.keys() & {b"transfer-encoding", b"content-encoding"}
-        if not (plain and status.split()[1] == b"206" and int(headers[b"content-length"]) == length):
+        size = int(headers.get(b"content-length", -1))
+        if not (plain and status.split()[1] == b"206" and 0 <= size <= length):
             return None
-        data = answer.read(length)
+        data = answer.read(size)
     if headers.get(b"connection") == b"close" or not status.startswith(b"HTTP/1.1"):
         connection.close()  # It connects again when it is next used.
-    return data if len(data) == length else None
+    return data if len(data) == size else None
 
 
 def _close(connections: Iterable[http.client.HTTPConnection]) -> None:
