@@ -20,9 +20,9 @@ class Tally:
         self.counts[kind] += amount
         self.messages.setdefault(kind, message)
 
-    def merge(self, other: "Tally", where: str = "") -> None:
+    def merge(self, other: "Tally") -> None:
         for kind, amount in other.counts.items():
-            self.add(kind, f"{where}: {other.messages[kind]}" if where else other.messages[kind], amount)
+            self.add(kind, other.messages[kind], amount)
 
 
 class _Current(threading.local):

@@ -78,7 +78,6 @@ class Sizing:
             largest = 1 if combining else min(largest, readers // 2)
         units = -(-rows // max(largest, 1))
         unit_rows = -(-rows // units)
-        units = -(-rows // unit_rows)
         lanes = threads + -(-readers // unit_rows)
         return cls(
             workers=num_workers,
