@@ -11,8 +11,8 @@ from .errors import StorageError as StorageError
 from .loading.loader import Loader as Loader
 from .source import Source as Source
 from .sources.conversion import convert as convert
+from .sources.formats.records.tf_example import parse_example as parse_example
 from .sources.mixture import mix as mix
 from .sources.opening import open_source as open_source
-from .sources.records.tf_example import parse_example as parse_example
 from .sources.shapes import write_shapes as write_shapes
 from .viewing.show import show as show

@@ -32,6 +32,10 @@ class Source(abc.ABC):
     class_names: Mapping[int, str] = {}
     #: Pipeline class id to the dataset's own id, for the classes where the two differ.
     category_ids: Mapping[int, int | str] = {}
+    #: The name of each of an instance's keypoints, in order; None if the dataset does not name them.
+    keypoint_names: tuple[str, ...] | None = None
+    #: For each keypoint, the one whose place it takes in a mirrored image; None if the dataset does not say.
+    flip_idx: tuple[int, ...] | None = None
     #: Whether a read waits on a network, so that many should be in flight.
     remote: bool = False
     #: For several datasets end to end: each one's length, and its weight in training.

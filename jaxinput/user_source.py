@@ -19,6 +19,10 @@ class UserSource(Source):
         for name in ("class_names", "category_ids", "remote", "locate"):
             if hasattr(records, name):
                 setattr(self, name, getattr(records, name))
+        if (names := getattr(records, "keypoint_names", None)) is not None:
+            self.keypoint_names = tuple(map(str, names))
+        if (order := getattr(records, "flip_idx", None)) is not None:
+            self.flip_idx = tuple(map(int, order))
 
     def __len__(self) -> int:
         return self._size

@@ -3,7 +3,7 @@
 import click
 
 from jaxinput.cli.options import Data, data_options
-from jaxinput.sources import index_store
+from jaxinput.sources.indexing import index_store
 
 
 @click.command("index")

@@ -18,10 +18,10 @@ from jaxinput.normalizers import names
 from jaxinput.normalizers.base import DEFAULT_TIMEOUT, Coefficients
 from jaxinput.normalizers.fitted import Fitted, Fitting
 from jaxinput.ops.spectrogram import Array
+from jaxinput.progress import progress
 from jaxinput.recipes.base import Mode, Recipe, require_fields
 from jaxinput.settings import Positive, convert
 from jaxinput.source import Source
-from jaxinput.sources.index_store import progress
 from jaxinput.transforms.audio import SpectrogramFormat
 from jaxinput.transforms.base import Map, RandomMap, Transform
 from jaxinput.user_source import as_source

@@ -12,13 +12,16 @@ from typing import Any
 from jaxinput import machine
 from jaxinput.counters import logger
 from jaxinput.errors import ConfigError, DataError, StorageError
+from jaxinput.progress import progress
 from jaxinput.source import Source
-from jaxinput.sources import converted, index_store, paths
-from jaxinput.sources.cache_files import cache_folder
-from jaxinput.sources.converted import MANIFEST_NAME, PLAN_NAME, Manifest, Plan
-from jaxinput.sources.records.files import CONVERTED_PREFIX
+from jaxinput.sources import paths
+from jaxinput.sources.discovery.listing import PathLike
+from jaxinput.sources.formats import converted
+from jaxinput.sources.formats.converted import MANIFEST_NAME, PLAN_NAME, Manifest, Plan
+from jaxinput.sources.formats.records.files import CONVERTED_PREFIX
+from jaxinput.sources.indexing import index_store
+from jaxinput.sources.indexing.cache_files import cache_folder
 from jaxinput.sources.storage import Storage, replacing
-from jaxinput.sources.target import PathLike
 
 _RECORDS_PER_SHARD = 2048
 _MAX_DEFAULT_SHARDS = 4096
@@ -168,7 +171,7 @@ class _Writer:
 
     def write(self, numbers: list[int], num_threads: int) -> None:
         total = sum(len(self._indices(number)) for number in numbers)
-        with index_store.progress(label="Converting", total=total, unit=" records") as bar:
+        with progress(label="Converting", total=total, unit=" records") as bar:
             pool = ThreadPoolExecutor(num_threads)
             try:
                 list(pool.map(lambda number: self._write_shard(number, bar), numbers))

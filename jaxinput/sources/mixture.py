@@ -4,7 +4,7 @@ import bisect
 import hashlib
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from jaxinput.example import Example
 from jaxinput.settings import convert
 from jaxinput.source import Source
 from jaxinput.user_source import as_source
+
+T = TypeVar("T")
 
 #: Fields that an example may lack without any recipe minding.
 _OPTIONAL = frozenset({"areas", "is_crowd", "orientation"})
@@ -62,6 +64,8 @@ class Mixture(Source):
         self._starts = [0, *itertools.accumulate(map(len, sources))]
         self._class_key = next((key for key in ("classes", "label") if key in self.fields), None)
         self.class_names, self.class_maps = _merged_classes([source.class_names for source in sources])
+        self.keypoint_names = _agreed([source.keypoint_names for source in sources])
+        self.flip_idx = _agreed([source.flip_idx for source in sources])
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -165,6 +169,10 @@ def _parts(source: Source, weight: float) -> list[tuple[int, float]]:
     parts = source.mixture or ((len(source), 1.0),)
     total = sum(share for _, share in parts)
     return [(length, weight * (share / total)) for length, share in parts]
+
+
+def _agreed(values: Sequence[T]) -> T | None:
+    return values[0] if all(value == values[0] for value in values) else None
 
 
 def _shared_fields(sources: Sequence[Source]) -> frozenset[str]:

@@ -20,9 +20,9 @@ from typing import Any
 
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.source import Source
-from jaxinput.sources import tfds
+from jaxinput.sources.discovery.listing import PathLike, Target
+from jaxinput.sources.formats.tfds import reader as tfds
 from jaxinput.sources.storage import Storage
-from jaxinput.sources.target import PathLike, Target
 
 # The first row with a match wins: a TFDS folder also holds records, and a COCO folder also holds images. Two
 # matches in one row are a real ambiguity.
@@ -80,7 +80,8 @@ def _known(format: str) -> str:
 
 
 def _module(name: str) -> ModuleType:
-    return importlib.import_module(f"jaxinput.sources.{name}")
+    module = importlib.import_module(f"jaxinput.sources.formats.{name}")
+    return importlib.import_module(f"{module.__name__}.reader") if hasattr(module, "__path__") else module
 
 
 def _recognise(target: Target) -> str:

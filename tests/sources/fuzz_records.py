@@ -20,10 +20,10 @@ import numpy as np
 import psutil
 
 from jaxinput import DataError, open_source
-from jaxinput.sources import converted
 from jaxinput.sources.conversion import convert
-from jaxinput.sources.records import array_record, layouts
-from jaxinput.sources.records.tf_example import Features, serialise_example
+from jaxinput.sources.formats import converted
+from jaxinput.sources.formats.records import array_record, layouts
+from jaxinput.sources.formats.records.tf_example import Features, serialise_example
 from tests.sources.records import detection, picture, write_array_record, write_tfrecord
 
 HEADROOM = 2 << 30

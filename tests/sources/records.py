@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 from pycocotools import mask as coco_mask
 
-from jaxinput.sources.records.tf_example import serialise_example
-from jaxinput.sources.records.tfrecord import framed
+from jaxinput.sources.formats.records.tf_example import serialise_example
+from jaxinput.sources.formats.records.tfrecord import framed
 from tests.sources.loose_files import encode, picture
 
 

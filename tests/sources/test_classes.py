@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxinput.errors import ConfigError, DataError
-from jaxinput.sources.classes import category_id, resolve
+from jaxinput.sources.discovery.classes import category_id, resolve
 
 
 @pytest.mark.parametrize(

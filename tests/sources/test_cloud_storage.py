@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from jaxinput import DataError, Loader, StorageError, open_source
-from jaxinput.sources import index_store
 from jaxinput.sources import storage as storage_module
 from jaxinput.sources.conversion import convert
-from jaxinput.sources.records import indexing
+from jaxinput.sources.formats.records import indexing
+from jaxinput.sources.indexing import index_store
 from tests.promises import assert_same
 from tests.sources.records import assert_same_example, numbered, picture, write_array_record, write_tfrecord
 

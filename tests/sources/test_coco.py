@@ -11,7 +11,7 @@ from jaxinput.errors import ConfigError, DataError
 from jaxinput.ops import codecs
 from jaxinput.ops.mask_codecs import decode_mask
 from jaxinput.source import Source
-from jaxinput.sources.annotated import json_stream
+from jaxinput.sources.formats.coco import json_stream
 from jaxinput.sources.opening import open_source
 from jaxinput.sources.storage import Storage
 from tests.ops.test_mask_codecs import BLOCK, POLYGON, RUNS, STRING

@@ -11,7 +11,7 @@ from jaxinput.cli.main import main
 from jaxinput.errors import ConfigError
 from jaxinput.ops.mask_codecs import decode_mask
 from jaxinput.sources.conversion import convert
-from jaxinput.sources.records import indexing
+from jaxinput.sources.formats.records import indexing
 from tests.sources.records import assert_same_example, flip_byte, numbered, picture, write_tfrecord
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from jaxinput import DataError
-from jaxinput.sources import index_store
-from jaxinput.sources.cache_files import cache_folder
+from jaxinput.sources.indexing import index_store
+from jaxinput.sources.indexing.cache_files import cache_folder
 from jaxinput.sources.storage import Storage
 from tests.sources.records import flip_byte, write_later
 

@@ -6,9 +6,9 @@ import shutil
 import numpy as np
 import pytest
 
-from jaxinput.sources import index_store
-from jaxinput.sources.annotated.source import ImageFiles
-from jaxinput.sources.annotated.table import Table
+from jaxinput.sources.image_sources import ImageFiles
+from jaxinput.sources.indexing import index_store
+from jaxinput.sources.indexing.table import Table
 from jaxinput.sources.opening import open_source
 from tests.sources.loose_files import coco, image, picture, voc, write
 from tests.sources.test_cloud_storage import cloud, upload  # noqa: F401

@@ -176,3 +176,14 @@ def test_a_mixture_keeps_the_promises_and_evaluates_each_record_once(shapes):
     loader = make((1, 0), mode="eval")
     indices = np.concatenate([loader.batch_at(step, local=True)["index"] for step in range(loader.num_steps)])
     assert indices.tolist() == list(range(40))
+
+
+def test_keypoint_names_and_flip_order_are_kept_where_the_datasets_agree():
+    def poses(names, flip_idx):
+        records = type("Poses", (list,), {"keypoint_names": names, "flip_idx": flip_idx})
+        return records([{"label": 0}])
+
+    alike = jaxinput.mix([poses(["left", "right"], np.array([1, 0])), poses(("left", "right"), [1, 0])])
+    assert (alike.keypoint_names, alike.flip_idx) == (("left", "right"), (1, 0))
+    unlike = jaxinput.mix([poses(["left", "right"], [1, 0]), poses(["head", "tail"], [0, 1])])
+    assert (unlike.keypoint_names, unlike.flip_idx) == (None, None)

@@ -2,10 +2,14 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+import tqdm
 
 from jaxinput import DataError, open_source
 from jaxinput.errors import ConfigError
+from jaxinput.progress import progress
+from jaxinput.user_source import as_source
 from tests.sources.loose_files import write
 from tests.sources.records import numbered, picture, write_tfrecord
 
@@ -63,3 +67,18 @@ def test_reading_records_imports_no_framework(path):
         "print({'tensorflow', 'tensorflow_datasets', 'torch', 'jax'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program, path], text=True) == "set()\n"
+
+
+def test_a_source_offers_the_keypoint_names_and_flip_order_of_a_users_object():
+    class Poses(list):
+        keypoint_names = np.array(["nose", "left_eye", "right_eye"])
+        flip_idx = np.array([0, 2, 1])
+
+    poses, plain = as_source(Poses([{"label": 0}])), as_source([{"label": 0}])
+    assert (poses.keypoint_names, poses.flip_idx) == (("nose", "left_eye", "right_eye"), (0, 2, 1))
+    assert (plain.keypoint_names, plain.flip_idx) == (None, None)
+
+
+def test_progress_bars_leave_the_settings_of_tqdm_alone():
+    assert list(progress(range(3), label="Counting")) == [0, 1, 2]
+    assert tqdm.tqdm.monitor_interval == 10

@@ -13,7 +13,7 @@ from jaxinput import DataError, open_source
 from jaxinput.checking.scan import check
 from jaxinput.ops import codecs
 from jaxinput.sources.conversion import convert
-from jaxinput.sources.records import tfrecord
+from jaxinput.sources.formats.records import tfrecord
 from tests.promises import assert_same, built_by_hosts
 from tests.sources.records import assert_same_example, coco_records, write_tfrecord
 

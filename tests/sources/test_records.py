@@ -13,8 +13,8 @@ import pytest
 
 from jaxinput import DataError, open_source
 from jaxinput.errors import ConfigError
-from jaxinput.sources.records import tfrecord
-from jaxinput.sources.records.tf_example import serialise_example
+from jaxinput.sources.formats.records import tfrecord
+from jaxinput.sources.formats.records.tf_example import serialise_example
 from tests.sources.records import detection, flip_byte, numbered, write_array_record, write_later, write_tfrecord
 
 

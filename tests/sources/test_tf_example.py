@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxinput import DataError
-from jaxinput.sources.records import tfrecord
-from jaxinput.sources.records.tf_example import BYTES, INTEGERS, Features, parse_example, serialise_example
+from jaxinput.sources.formats.records import tfrecord
+from jaxinput.sources.formats.records.tf_example import BYTES, INTEGERS, Features, parse_example, serialise_example
 
 
 def field(number, content):

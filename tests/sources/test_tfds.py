@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from jaxinput import DataError, open_source
 from jaxinput.errors import ConfigError
-from jaxinput.sources import tfds_splits
+from jaxinput.sources.formats.tfds import tfds_splits
 from tests.sources.records import assert_same_example, picture, write_array_record, write_tfrecord
 
 BOXES = [0.0, 0.0, 0.5, 0.5, 0.25, 0.5, 1.0, 1.0]

@@ -1,1 +1,0 @@
-"""What the formats made of loose image files and annotation files share."""

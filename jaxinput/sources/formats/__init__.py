@@ -1,0 +1,1 @@
+"""The built-in formats. Each is a module, or a package with a `reader` module."""

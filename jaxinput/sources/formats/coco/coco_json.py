@@ -1,0 +1,253 @@
+"""Parses COCO JSON, in the dialects that labelling tools write, into the columns of an index."""
+
+import array
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from jaxinput.errors import DataError
+from jaxinput.ops import mask_codecs
+from jaxinput.sources.discovery import text
+from jaxinput.sources.discovery.classes import CategoryId, category_id
+from jaxinput.sources.discovery.image_files import portable
+from jaxinput.sources.formats.coco import json_stream
+from jaxinput.sources.indexing import index_store
+from jaxinput.sources.indexing.table import Table, box_format_notes, corners, some
+
+Id = int | float | str | None
+
+_SHORTEST_MASK = len("[1,1,1,1]")  # Anything shorter is a way to write "none": null, [], [[]], "" or {}.
+_FLAGS = {None: False, "": False, "false": False, "true": True}
+
+
+class _Image(msgspec.Struct, gc=False):
+    id: Id = None
+    file_name: str | None = None
+    coco_url: Any = None
+    height: Any = None
+    width: Any = None
+
+
+class _Annotation(msgspec.Struct, gc=False):
+    id: Any = None
+    image_id: Id = None
+    category_id: Any = None
+    bbox: Any = None
+    area: Any = None
+    iscrowd: Any = None
+    segmentation: msgspec.Raw = msgspec.Raw(b"")
+
+
+class _Category(msgspec.Struct):
+    id: int | float | str
+    name: Id = None
+    supercategory: Any = None
+
+
+_DECODERS: dict[str, msgspec.json.Decoder] = {
+    "images": msgspec.json.Decoder(list[_Image] | None),
+    "annotations": msgspec.json.Decoder(list[_Annotation] | None),
+    "categories": msgspec.json.Decoder(list[_Category] | None),
+}
+
+
+def parse(chunks: Iterable[bytes], box_format: str) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """A fault in one image's entries marks that record as bad; any other is a `DataError`."""
+    parser = _Parser(box_format)
+    adders: dict[str, Any] = {
+        "images": parser.add_images,
+        "annotations": parser.add_annotations,
+        "categories": parser.categories.extend,
+    }
+    keys: dict[str, None] = {}
+    for key, piece in json_stream.members(text.as_utf8(iter(chunks))):
+        keys[key] = None
+        if key in adders:
+            try:
+                items = json_stream.loads(piece, _DECODERS[key])
+            except DataError as error:
+                raise DataError(f"In {key!r}: {error.cause}") from None
+            adders[key](items or [])
+    if "images" not in keys:
+        raise DataError(f"This is not COCO JSON: it has no 'images'. Its keys are: {some(list(keys)) or 'none'}.")
+    if "annotations" not in keys:
+        parser.table.notes["no_annotations"] = f"There are no 'annotations', only {some(list(keys))}."
+    return parser.finish()
+
+
+class _Parser:
+    def __init__(self, box_format: str) -> None:
+        self.box_format = box_format
+        self.table = Table()
+        self.categories: list[_Category] = []
+        self._urls: list[str] = []
+        self._records: dict[Id, int] = {}
+        self._repeated_images: list[Id] = []
+        # Annotations may come before the images, so each image id that they name gets a number for now.
+        self._owners: dict[Id, int] = {}
+        self._problems: dict[int, str] = {}
+        self._annotation_ids = array.array("q")
+        self._text_ids: dict[str, int] = {}
+        self._good = 0
+
+    def add_images(self, images: list[_Image]) -> None:
+        table = self.table
+        for image in images:
+            try:
+                file, problem = portable(image.file_name or ""), "The image has no file_name. Add it."
+                url = "/".join(portable(image.coco_url).split("/")[-2:]) if isinstance(image.coco_url, str) else ""
+            except DataError as error:
+                file, url, problem = "", "", error.cause
+            image_id = category_id(image.id) if isinstance(image.id, float) else image.id
+            earlier = self._records.get(image_id)
+            if earlier is not None and (table.files[earlier], self._urls[earlier]) == (file, url):
+                self._repeated_images.append(image_id)
+                continue
+            record = table.add_image(
+                file if image_id is None else image_id, file, height=image.height, width=image.width
+            )
+            self._urls.append(url)
+            if not file and not url:
+                table.problems[record] = problem
+            if earlier is not None:
+                table.problems[record] = table.problems[earlier] = (
+                    f"{table.files[earlier]!r} and {file!r} have the same image id, so their annotations "
+                    "cannot be told apart. Give each image its own id."
+                )
+            elif image_id is not None:
+                self._records[image_id] = record
+
+    def add_annotations(self, annotations: list[_Annotation]) -> None:
+        try:
+            self._annotation_ids.extend(array.array("q", [item.id for item in annotations]))
+        except (TypeError, OverflowError):
+            self._annotation_ids.extend(self._id_number(item.id) for item in annotations if item.id is not None)
+        try:
+            self._add_regular(annotations)
+        except (TypeError, ValueError, OverflowError):
+            self._add_regular([item for item in annotations if self._made_regular(item)])
+
+    def finish(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        table = self.table
+        if self._problems and not self._good:
+            raise DataError(f"No annotation is that of an object. {next(iter(self._problems.values()))}")
+        records = self._match_images()
+        for owner, problem in self._problems.items():
+            if records[owner] >= 0:
+                table.problems.setdefault(int(records[owner]), problem)
+        if self._repeated_images:
+            table.notes["repeated_images"] = (
+                f"Images are listed more than once, and are read once: ids {some(self._repeated_images)}."
+            )
+        self._note_repeated_annotation_ids()
+        columns, metadata = table.finish(records)
+        table.notes.update(box_format_notes(columns, self.box_format))
+        if any(self._urls):
+            columns.update(index_store.pack("urls", self._urls))
+        return columns, {**metadata, "declared": self._declared(), "parents": self._parents()}
+
+    def _add_regular(self, annotations: list[_Annotation]) -> None:
+        """The fast path. It raises, before it has added anything, if an annotation needs `_made_regular`."""
+        if not annotations:
+            return
+        values = np.array([item.bbox for item in annotations], np.float64)
+        areas = np.array([item.area for item in annotations], np.float64)
+        is_crowd = np.array([item.iscrowd or 0 for item in annotations], np.float64)
+        categories = [item.category_id for item in annotations]
+        if values.shape[1:] != (4,) or areas.ndim + is_crowd.ndim != 2 or set(map(type, categories)) - {int, str}:
+            raise ValueError("irregular annotations")
+        known = {value: category_id(value) for value in set(categories)}
+        owners = self._owners
+        self.table.add_instances(
+            [owners.setdefault(item.image_id, len(owners)) for item in annotations],
+            corners(values, self.box_format),
+            map(known.__getitem__, categories),
+            is_crowd=is_crowd,
+            areas=areas,
+            masks=[mask if len(mask := item.segmentation) >= _SHORTEST_MASK else b"" for item in annotations],
+        )
+        self._good += len(annotations)
+
+    def _made_regular(self, item: _Annotation) -> bool:
+        """Mends an annotation in place, or notes why its image cannot be read."""
+        field = "bbox"
+        try:
+            if item.bbox in (None, []) and len(item.segmentation) >= _SHORTEST_MASK:
+                field = "segmentation"
+                left, top, right, bottom = mask_codecs.bounds(msgspec.json.decode(item.segmentation))
+                item.bbox = [
+                    left,
+                    top,
+                    *((right - left, bottom - top) if self.box_format == "xywh" else (right, bottom)),
+                ]
+            item.bbox = np.array(item.bbox, np.float64).reshape(4).tolist()
+            field = "category_id"
+            item.category_id = category_id(item.category_id)
+            field = "iscrowd"
+            flag = item.iscrowd.lower() if isinstance(item.iscrowd, str) else item.iscrowd
+            item.iscrowd = float(_FLAGS.get(flag, flag))
+            field = "area"
+            item.area = None if item.area in (None, "") else float(item.area)
+            return True
+        except (TypeError, ValueError, OverflowError, AttributeError, RecursionError):
+            value = getattr(item, field)
+            value = bytes(value)[:60].decode(errors="replace") if field == "segmentation" else value
+            form = "four numbers" if field == "bbox" else "a valid value"
+            found = f"no {field}" if value is None else f"the {field} {value!r:.60}, which is not {form}"
+            owner = self._owners.setdefault(item.image_id, len(self._owners))
+            self._problems.setdefault(owner, f"The annotation with id {item.id!r:.40} has {found}. Fix or remove it.")
+            return False
+
+    def _match_images(self) -> np.ndarray:
+        """Each owner's record, or -1. An id with no exact match is also tried as a number or as text."""
+        records = [self._records.get(image_id, -1) for image_id in self._owners]
+        if -1 in records:
+            respelled = {category_id(key): record for key, record in self._records.items() if key is not None}
+            records = [
+                respelled.get(category_id(key), -1) if record < 0 and key is not None else record
+                for key, record in zip(self._owners, records, strict=True)
+            ]
+        if unknown := [key for key, record in zip(self._owners, records, strict=True) if record < 0]:
+            message = f"Annotations name image ids that are not among the images ({len(unknown)}: {some(unknown)})"
+            if len(unknown) == len(records) and self.table.ids:
+                raise DataError(f"{message}, which have the ids {some(self.table.ids)}. Make them agree.")
+            self.table.notes["unknown_image_ids"] = f"{message}, and are left out. List those images, or remove them."
+        return np.array(records, np.int32)
+
+    def _id_number(self, value: Any) -> int:
+        """An annotation id as an int64; any other kind gets a place at the low end of the range."""
+        if isinstance(value, int) and abs(value) < 2**62:
+            return value
+        return self._text_ids.setdefault(str(value), len(self._text_ids) - 2**63)
+
+    def _note_repeated_annotation_ids(self) -> None:
+        numbers = np.sort(np.frombuffer(self._annotation_ids, np.int64))
+        repeated = np.unique(numbers[1:][numbers[1:] == numbers[:-1]])
+        if len(repeated):
+            texts = {number: value for value, number in self._text_ids.items()}
+            self.table.notes["repeated_annotation_ids"] = (
+                f"Annotation ids occur more than once ({len(repeated)}: "
+                f"{some([texts.get(number, number) for number in repeated[:11].tolist()])}). All are "
+                "read here, but pycocotools mixes them up, so renumber them before you evaluate with it."
+            )
+
+    def _declared(self) -> list[tuple[CategoryId, str]]:
+        declared: dict[CategoryId, str] = {}
+        for category in self.categories:
+            key, name = category_id(category.id), str(category.id if category.name is None else category.name)
+            if declared.setdefault(key, name) != name:
+                raise DataError(
+                    f"The categories {declared[key]!r} and {name!r} both have the id {key!r}. Renumber one."
+                )
+        return list(declared.items())
+
+    def _parents(self) -> list[str]:
+        """The categories that only group the others, as Roboflow's category 0 does."""
+        parents = []
+        for first in (category for category in self.categories if category_id(category.id) == 0):
+            others = [category for category in self.categories if category is not first]
+            if others and all(category.supercategory == first.name != first.supercategory for category in others):
+                parents.append(str(first.name))
+        return parents

@@ -1,0 +1,1 @@
+"""YOLO label files, as Ultralytics and Darknet lay them out."""

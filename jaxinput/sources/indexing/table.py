@@ -1,0 +1,166 @@
+"""Gathers images and their instances into the columns of an index, with no Python object per instance.
+
+Per image: `ids` and `id_is_text`, `files`, `origins` (its own annotation file, if it has one), `sizes` (as
+annotated; zeros if not), `problems` (why it cannot be read; usually empty) and `starts` (its first instance).
+Per instance: `boxes` (corners, in pixels or as fractions), `categories` (a place in the metadata's `used`),
+`is_crowd`, `areas`, and `mask_spans` (where its mask is in `masks`).
+"""
+
+import array
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxinput.errors import MAX_INSTANCES, MAX_PIXELS, ConfigError, DataError
+from jaxinput.source import numeric_ids
+from jaxinput.sources.discovery.classes import CategoryId
+from jaxinput.sources.indexing import index_store
+
+_FAR = 1e18  # Past this, a coordinate or an area would overflow float32 somewhere.
+_BOX_FORMATS = ("xywh", "xyxy")
+
+
+class Table:
+    """Instances may be added before their image. Each names it by a number, which `finish` can translate."""
+
+    def __init__(self) -> None:
+        self.ids: list[int | str] = []
+        self.files: list[str] = []
+        self.problems: dict[int, str] = {}
+        #: What was found in the dataset as a whole, as kind and message. Messages hold no absolute path.
+        self.notes: dict[str, str] = {}
+        self._origins: list[str] = []
+        self._sizes = array.array("i")
+        self._used: dict[CategoryId, int] = {}
+        self._owners, self._categories, self._mask_lengths = (array.array("i") for _ in range(3))
+        self._boxes, self._is_crowd, self._areas, self._masks = (bytearray() for _ in range(4))
+
+    def add_image(
+        self, image_id: int | str, file: str, *, height: Any = None, width: Any = None, origin: str = ""
+    ) -> int:
+        """Returns the new record's index. A size that is absent, empty or not positive counts as unknown."""
+        record = len(self.ids)
+        self.ids.append(image_id)
+        self.files.append(file)
+        self._origins.append(origin)
+        try:
+            size = [round(float(side or 0)) for side in (height, width)]
+        except (TypeError, ValueError, OverflowError):
+            self.problems[record] = f"The annotated size, {width!r:.20} by {height!r:.20}, is not two numbers."
+            size = [0, 0]
+        if min(size) > 0 and size[0] * size[1] > MAX_PIXELS:
+            self.problems[record] = (
+                f"The image is annotated as {size[1]:.6g}x{size[0]:.6g}, past the limit of "
+                f"{MAX_PIXELS // 10**6} megapixels. Scale it down or cut it into tiles."
+            )
+        self._sizes.extend(size if min(size) > 0 and record not in self.problems else (0, 0))
+        return record
+
+    def add_instances(
+        self,
+        owners: Iterable[int],
+        boxes: Any,
+        categories: Iterable[CategoryId],
+        *,
+        is_crowd: Any = False,
+        areas: Any = np.nan,
+        masks: Sequence[Any] | None = None,
+    ) -> None:
+        """`boxes` are (ymin, xmin, ymax, xmax). A NaN area means the box's, and an empty mask means none."""
+        boxes = _bounded(np.asarray(boxes, np.float64).reshape(-1, 4))
+        with np.errstate(invalid="ignore"):
+            box_areas = np.prod(boxes[:, 2:] - boxes[:, :2], axis=1)
+        areas = np.nan_to_num(_bounded(np.where(np.isnan(areas), box_areas, areas)), posinf=0, neginf=0)
+        used = self._used
+        self._owners.extend(owners)
+        self._categories.extend([used.setdefault(category, len(used)) for category in categories])
+        self._boxes += boxes.tobytes()
+        self._is_crowd += np.broadcast_to(np.asarray(is_crowd, bool), len(boxes)).tobytes()
+        self._areas += areas.astype(np.float32).tobytes()
+        self._mask_lengths.extend([0] * len(boxes) if masks is None else map(len, masks))
+        self._masks += b"".join(masks or ())
+
+    def finish(self, records: np.ndarray | None = None) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        """The columns and the metadata. `records[owner]` is an instance's record, or -1 to leave it out."""
+        if not self.ids:
+            raise DataError("The dataset lists no images.")
+        owners = np.frombuffer(self._owners, np.int32)
+        owners = owners if records is None else records[owners]
+        order = np.argsort(owners, kind="stable")[np.count_nonzero(owners < 0) :]
+        counts = np.bincount(owners[order], minlength=len(self.ids))
+        for record in np.flatnonzero(counts > MAX_INSTANCES).tolist():
+            self.problems[record] = (
+                f"The image has {counts[record]:,} instances, past the limit of {MAX_INSTANCES:,}. Cut it into tiles."
+            )
+        mask_ends = np.cumsum(np.frombuffer(self._mask_lengths, np.int32), dtype=np.int64)[order]
+        mask_starts = mask_ends - np.frombuffer(self._mask_lengths, np.int32)[order]
+        columns = {
+            **index_store.pack("ids", map(str, self.ids)),
+            **index_store.pack("files", self.files),
+            **index_store.pack("origins", self._origins),
+            **index_store.pack("problems", (self.problems.get(record, "") for record in range(len(self.ids)))),
+            "id_is_text": np.array([isinstance(value, str) for value in self.ids]),
+            "sizes": np.frombuffer(self._sizes, np.int32).reshape(-1, 2),
+            "starts": np.concatenate([[0], np.cumsum(counts)]),
+            "boxes": np.frombuffer(self._boxes, np.float64).reshape(-1, 4)[order],
+            "categories": np.frombuffer(self._categories, np.int32)[order],
+            "is_crowd": np.frombuffer(self._is_crowd, bool)[order],
+            "areas": np.frombuffer(self._areas, np.float32)[order],
+        }
+        if self._masks:
+            columns["masks"] = np.frombuffer(self._masks, np.uint8)
+            columns["mask_spans"] = np.stack([mask_starts, mask_ends], axis=1)
+        if (numbers := numeric_ids(self.ids)) is not None:
+            columns["numeric_ids"] = numbers
+        return columns, {"used": list(self._used), "notes": self.notes}
+
+
+def check_box_format(box_format: str) -> None:
+    if box_format not in _BOX_FORMATS:
+        raise ConfigError(f"box_format must be 'xywh' or 'xyxy', not {box_format!r}.")
+
+
+def corners(values: Any, box_format: str) -> np.ndarray:
+    """float64 (ymin, xmin, ymax, xmax) from (x, y, width, height) or from (xmin, ymin, xmax, ymax)."""
+    boxes = _bounded(np.asarray(values, np.float64).reshape(-1, 4)[:, [1, 0, 3, 2]])
+    if box_format == "xywh":
+        with np.errstate(invalid="ignore"):
+            boxes[:, 2:] += boxes[:, :2]
+    return boxes
+
+
+def box_format_notes(columns: dict[str, np.ndarray], box_format: str) -> dict[str, str]:
+    """Says so if pixel boxes look as if they were written in another format than they were read in."""
+    rows = np.arange(0, len(columns["boxes"]), len(columns["boxes"]) // 10_000 + 1)
+    rows = rows[np.isfinite(columns["boxes"][rows]).all(axis=1)]
+    if not len(rows):
+        return {}
+    near, far = np.hsplit(columns["boxes"][rows], 2)
+    sizes = columns["sizes"][np.searchsorted(columns["starts"], rows, side="right") - 1]
+    outside = ((far > sizes + 2) & (sizes > 0)).any(axis=1).mean()
+    inverted = (far < near).any(axis=1).mean()
+    if box_format == "xyxy" and inverted > 0.2:
+        message = (
+            f"{inverted:.0%} of the boxes end before they start, and will be dropped. If their last two "
+            "numbers are a width and a height, pass box_format='xywh'."
+        )
+    elif box_format == "xywh" and outside > 0.2 and (far - near >= near).all():
+        message = (
+            f"{outside:.0%} of the boxes reach outside their image. If their last two numbers are the far "
+            "corner and not a width and a height, pass box_format='xyxy'."
+        )
+    elif far.max() <= 2 and (far % 1).any():
+        message = "No box reaches past the second pixel. If they are fractions, convert them to pixels."
+    else:
+        return {}
+    return {"box_format": message}
+
+
+def some(values: Sequence[Any]) -> str:
+    """The first few values, for a message."""
+    return ", ".join(f"{value!r:.80}" for value in values[:10]) + (", ..." if len(values) > 10 else "")
+
+
+def _bounded(values: np.ndarray) -> np.ndarray:
+    return np.where(np.abs(values) > _FAR, np.copysign(np.inf, values), values)
