@@ -2,14 +2,13 @@
 
     python benchmarks/storage.py --data instances.json [--images DIR]
 
-The data is converted to ArrayRecord and then read in turn from disk and, through gcsfs, from a server on
-loopback that answers as Cloud Storage does and holds every request back for --delay milliseconds. The server
+The data is converted to ArrayRecord and then read in turn from disk and, as gs:// and as s3://, from a server on
+loopback that answers as both do and holds every request back for --delay milliseconds. The server
 shares this machine's cores, which real storage does not.
 """
 
 import asyncio
 import contextlib
-import json
 import multiprocessing
 import os
 import re
@@ -27,11 +26,12 @@ from jaxinput.cli.options import Data, data_options
 from jaxinput.measuring.rates import loader_rate
 
 BUCKET = "bucket"
-TARGET = 0.8
+TARGET = 0.85
+DESCRIPTION = "ETag: 1\r\nLast-Modified: Thu, 01 Jan 2026 00:00:00 GMT\r\n"
 
 
 class SlowBucket(asyncio.Protocol):
-    """The three requests of Cloud Storage's JSON API that reading needs: list, describe and download."""
+    """The three requests of the XML API that reading needs: list, describe and download."""
 
     def __init__(self, files: dict[str, memoryview], delay: float) -> None:
         self.files, self.delay, self.received = files, delay, b""
@@ -46,29 +46,33 @@ class SlowBucket(asyncio.Protocol):
             asyncio.get_running_loop().call_later(self.delay, self.answer, request.decode())
 
     def answer(self, request: str) -> None:
-        url = urllib.parse.urlsplit(request.split(" ", 2)[1])
-        name = urllib.parse.unquote(url.path.partition("/o/")[2])
-        if not name:
-            status, body = 200, self.listing(urllib.parse.parse_qs(url.query).get("prefix", [""])[0])
+        method, target, _ = request.split(" ", 2)
+        path, _, query = target.partition("?")
+        name, headers = urllib.parse.unquote(path).removeprefix(f"/{BUCKET}/"), DESCRIPTION
+        if query:
+            status, body = 200, self.listing(urllib.parse.parse_qs(query).get("prefix", [""])[0])
         elif name not in self.files:
             status, body = 404, b""
-        elif "alt=media" not in url.query:
-            status, body = 200, json.dumps(self.description(name)).encode()
-        elif span := re.search(r"(?i)range: bytes=([0-9]+)-([0-9]+)", request):
-            status, body = 206, self.files[name][int(span[1]) : int(span[2]) + 1]
+        elif span := re.search(r"range: bytes=([0-9]+)-([0-9]+)", request):
+            first, file = int(span[1]), self.files[name]
+            status, body = 206, file[first : int(span[2]) + 1]
+            headers += f"Content-Range: bytes {first}-{first + len(body) - 1}/{len(file)}\r\n"
         else:
             status, body = 200, self.files[name]
-        self.transport.write(f"HTTP/1.1 {status} -\r\nContent-Length: {len(body)}\r\n\r\n".encode())
-        self.transport.write(body)
-
-    def description(self, name: str) -> dict[str, str]:
-        return {"kind": "storage#object", "bucket": BUCKET, "name": name, "size": str(len(self.files[name]))}
+        head = f"HTTP/1.1 {status} -\r\n{headers}Content-Length: {len(body)}\r\n\r\n".encode()
+        self.transport.write(head if method == "HEAD" else head + body)
 
     def listing(self, prefix: str) -> bytes:
-        inside = [name.removeprefix(prefix).partition("/") for name in self.files if name.startswith(prefix)]
-        items = [self.description(prefix + name) for name, slash, _ in inside if not slash]
-        folders = sorted({f"{prefix}{name}/" for name, slash, _ in inside if slash})
-        return json.dumps({"kind": "storage#objects", "items": items, "prefixes": folders}).encode()
+        parts = set()
+        for path in filter(lambda path: path.startswith(prefix), self.files):
+            name, slash, _ = path.removeprefix(prefix).partition("/")
+            parts.add(
+                f"<CommonPrefixes><Prefix>{prefix}{name}/</Prefix></CommonPrefixes>"
+                if slash
+                else f"<Contents><Key>{path}</Key><Size>{len(self.files[path])}</Size><ETag>1</ETag>"
+                "<LastModified>2026-01-01T00:00:00Z</LastModified></Contents>"
+            )
+        return f"<ListBucketResult>{''.join(sorted(parts))}</ListBucketResult>".encode()
 
 
 def serve(listener: socket.socket, folder: Path, delay: float) -> None:
@@ -84,15 +88,13 @@ def serve(listener: socket.socket, folder: Path, delay: float) -> None:
 
 
 @contextlib.contextmanager
-def slow_bucket(folder: Path, delay: float) -> Iterator[dict[str, str]]:
-    """Serves a folder from another process. Gives the storage options that reach it."""
-    os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"  # Or gcsfs asks Google about the bucket.
+def slow_bucket(folder: Path, delay: float) -> Iterator[str]:
+    """Serves a folder from another process. Gives its URL."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         server = multiprocessing.get_context("spawn").Process(target=serve, args=(listener, folder, delay))
         server.start()
         try:
-            url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-            yield {"token": "anon", "project": "benchmark", "endpoint_url": url}
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
         finally:
             server.kill()
             server.join()
@@ -109,21 +111,26 @@ def images_per_second(source: jaxinput.Source, seconds: float) -> float:
 @click.option("--seconds", default=6.0, help="The length of each timing.")
 @click.option("--runs", default=3, show_default=True)
 def main(data: Data, delay: float, seconds: float, runs: int) -> None:
-    from jaxinput.sources.conversion import convert
-
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         os.environ["JAXINPUT_CACHE"] = str(folder / "cache")
-        convert(data.open(), folder / "bucket/data")
-        with slow_bucket(folder / "bucket", delay / 1000) as options:
+        jaxinput.convert(data.open(), folder / "bucket/data")
+        with slow_bucket(folder / "bucket", delay / 1000) as url:
+            options = {
+                "gs": {"base_url": url, "token": "made-up"},
+                "s3": {"endpoint_url": url, "key": "made-up", "secret": "made-up"},
+            }
             local = jaxinput.open_source(folder / "bucket/data")
-            remote = jaxinput.open_source(f"gs://{BUCKET}/data", storage_options=options)
-            ratios = []
+            ratios: dict[str, list[float]] = {scheme: [] for scheme in options}
             for _ in range(runs):
-                near, far = (images_per_second(source, seconds) for source in (local, remote))
-                ratios.append(far / near)
-                click.echo(f"local disk {near:.0f} images/s, {delay:g} ms a read {far:.0f}: {far / near:.2f}")
-    click.echo(f"median ratio {statistics.median(ratios):.2f} (target {TARGET})")
+                near = images_per_second(local, seconds)
+                for scheme in options:
+                    remote = jaxinput.open_source(f"{scheme}://{BUCKET}/data", storage_options=options[scheme])
+                    far = images_per_second(remote, seconds)
+                    ratios[scheme].append(far / near)
+                    click.echo(f"local disk {near:.0f} images/s, {scheme}:// {far:.0f}: {far / near:.2f}")
+    for scheme, found in ratios.items():
+        click.echo(f"{scheme}:// at {delay:g} ms a read: median ratio {statistics.median(found):.2f} (target {TARGET})")
 
 
 if __name__ == "__main__":

@@ -1,142 +1,288 @@
-"""gs:// through the real client, against an emulator."""
+"""Datasets at gs:// and s3:// URLs, through the real client."""
 
+import collections
 import gzip
 import json
+import logging
+import os
 import pickle
+import ssl
+import subprocess
+import sys
 import threading
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from jaxinput import DataError, Loader, StorageError, open_source
-from jaxinput.sources import storage as storage_module
+from jaxinput import ConfigError, DataError, Loader, StorageError, open_source
 from jaxinput.sources.conversion import convert
 from jaxinput.sources.formats.records import indexing
 from jaxinput.sources.indexing import index_store
+from jaxinput.sources.storage import ListingRefused, Storage, retries
 from tests.promises import assert_same
+from tests.sources import emulator
 from tests.sources.records import assert_same_example, numbered, picture, write_array_record, write_tfrecord
+
+
+def _running(scheme, monkeypatch, tls=None):
+    pytest.importorskip({"gs": "gcp_storage_emulator", "s3": "moto"}[scheme])
+    monkeypatch.setattr(retries, "RETRY_DELAYS", (0, 0, 0, 0, 0))
+    return emulator.running(scheme, tls)
 
 
 @pytest.fixture
 def cloud(monkeypatch):
-    # Otherwise gcsfs asks Google, not the emulator, what kind of bucket this is.
-    monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
-    gcsfs = pytest.importorskip("gcsfs")
-    assert gcsfs.GCSFileSystem is gcsfs.core.GCSFileSystem
-    monkeypatch.setattr(storage_module, "RETRY_DELAYS", (0, 0, 0))
-    monkeypatch.setattr(gcsfs.retry, "is_retriable", lambda error: False)  # Leaves the retrying to us.
-    with pytest.importorskip("tests.sources.emulator").running() as emulator:
-        yield emulator
+    """An empty gs://bucket."""
+    with _running("gs", monkeypatch) as server:
+        yield server
 
 
-def upload(cloud, local, name):
-    storage_module.Storage(cloud.options).upload(str(local), f"gs://bucket/{name}")
+@pytest.fixture(params=["gs", "s3"])
+def bucket(request, monkeypatch):
+    with _running(request.param, monkeypatch) as server:
+        yield server
+
+
+def upload(bucket, local, name):
+    Storage(bucket.options).upload(str(local), f"{bucket.root}/{name}")
+
+
+def write(bucket, files):
+    storage = Storage(bucket.options)
+    for name, content in files.items():
+        storage.write(f"{bucket.root}/{name}", content)
+    return storage
 
 
 @pytest.fixture
-def source(cloud, tmp_path):
-    upload(cloud, write_tfrecord(tmp_path / "a", numbered(24)), "data/a.tfrecord")
-    return open_source("gs://bucket/data", storage_options=cloud.options)
+def source(bucket, tmp_path):
+    upload(bucket, write_tfrecord(tmp_path / "a", numbered(24)), "data/a.tfrecord")
+    return open_source(f"{bucket.root}/data", storage_options=bucket.options)
 
 
-@pytest.mark.parametrize("write", [write_tfrecord, write_array_record])
-def test_a_record_is_one_ranged_read(cloud, tmp_path, write):
+def sizes(source, **options):
+    transforms = [lambda example: {"crc": zlib.crc32(example["image"]) >> 1, "classes": example["classes"][0]}]
+    return list(Loader(source, transforms, global_batch_size=8, **{"num_epochs": 3, "num_workers": 0, **options}))
+
+
+@pytest.mark.parametrize("write_records", [write_tfrecord, write_array_record])
+def test_a_record_is_one_ranged_read(bucket, tmp_path, write_records):
     records = numbered(4)
     for number in range(2):
-        upload(cloud, write(tmp_path / f"train-{number}", records[2 * number :][:2]), f"data/train-{number}")
-    storage_module.Storage(cloud.options).write("gs://bucket/data/map.pbtxt", b"item { id: 4 name: 'cat' }")
-    source = pickle.loads(pickle.dumps(open_source("gs://bucket/data/train-*", storage_options=cloud.options)))
+        upload(bucket, write_records(tmp_path / f"train-{number}", records[2 * number :][:2]), f"data/train-{number}")
+    write(bucket, {"data/map.pbtxt": b"item { id: 4 name: 'cat' }"})
+    source = pickle.loads(pickle.dumps(open_source(f"{bucket.root}/data/train-*", storage_options=bucket.options)))
     local = open_source(tmp_path)
-    cloud.downloads.clear()
+    bucket.requests.clear()
     assert_same_example(source[3], local[3])
-    ((path, headers),) = cloud.downloads
-    first, last = map(int, headers["Range"].removeprefix("bytes=").split("-"))
-    assert "train-1" in path
+    assert bucket.requests == [("GET", "/bucket/data/train-1")]
+    first, last = map(int, bucket.downloads[-1][1]["Range"].removeprefix("bytes=").split("-"))
     assert 0 < last - first - len(records[3]["image/encoded"]) < 400
     assert (source.remote, source.class_names) == (True, {4: "cat"})
-    assert source.locate(3) == "gs://bucket/data/train-1, record 1"
+    assert source.locate(3) == f"{bucket.root}/data/train-1, record 1"
 
 
-def test_announced_records_are_asked_for_together_and_only_once(cloud, source):
-    expected = [source[index] for index in range(8)]
-    cloud.downloads.clear()
-    cloud.barrier = threading.Barrier(8)  # No read is answered until all have arrived.
-    assert source.announce(range(8))
-    for index in range(8):
-        assert_same_example(source[index], expected[index])
-    assert len(cloud.downloads) == 8
-
-
-@pytest.mark.parametrize("cache", [None, "encoded"])
-def test_a_loader_gives_the_same_batches_from_a_bucket_that_fails_now_and_then(cloud, source, tmp_path, cache):
-    def sizes(source):
-        steps = [lambda example: {"bytes": len(example["image"]), "classes": example["classes"][0]}]
-        return list(Loader(source, steps, global_batch_size=8, num_epochs=3, num_workers=0, cache=cache))
-
-    cloud.failures += [503, 500]
-    for actual, expected in zip(sizes(source), sizes(open_source(tmp_path / "a")), strict=True):
-        assert_same(actual, expected)
-    assert not cloud.failures
-
-
-def test_many_slow_reads_are_in_flight_at_once(cloud, source):
-    cloud.delay, cloud.barrier = 0.05, threading.Barrier(24)  # No read is answered until all have arrived.
+def test_many_reads_are_in_flight_at_once(bucket, source):
+    bucket.barrier = threading.Barrier(24)  # No read is answered until all have arrived.
     with ThreadPoolExecutor(24) as pool:
         assert list(pool.map(lambda index: source[index]["classes"][0], range(24))) == list(range(1, 25))
 
 
-def test_a_passing_failure_is_retried(cloud, source):
-    cloud.failures += [503, "drop", 429]
-    assert source[5]["classes"].tolist() == [6]
-    assert not cloud.failures
+@pytest.mark.parametrize("fault", [429, 503, "cut", "reset", "silence"])
+def test_a_passing_failure_is_retried(bucket, fault):
+    write(bucket, {"a": b"abcdef"})
+    storage = Storage({**bucket.options, "silence_seconds": 0.3})
+    bucket.failures += [fault, fault]
+    assert storage.read_range(f"{bucket.root}/a", 1, 4) == b"bcde"
+    assert not bucket.failures
 
 
-@pytest.mark.parametrize(("status", "tries", "message"), [(503, 5, "failed 4 times"), (403, 2, "permissions")])
-def test_a_lasting_failure_is_no_data_error(cloud, source, status, tries, message):
-    cloud.failures += [status] * 10
-    with pytest.raises(StorageError, match=message):
+def test_the_wrong_range_is_never_taken(bucket):
+    storage = write(bucket, {"a": b"abcdef"})
+    described = {"etag": "x", "last-modified": "Thu, 01 Jan 2026 00:00:00 GMT"}
+    bucket.failures += [(206, {**described, "content-range": "bytes 0-3/6"}, b"abcd"), (200, described, b"abcdef")]
+    assert storage.read_range(f"{bucket.root}/a", 1, 4) == b"bcde"
+
+
+@pytest.mark.parametrize(
+    ("status", "tries", "message"),
+    [(503, 6, "failed 6 times.*503"), (403, 1, "403 Forbidden"), (401, 1, "credentials"), (400, 1, "400 Bad Request")],
+)
+def test_a_lasting_failure_is_no_data_error(bucket, source, status, tries, message):
+    bucket.failures += [status] * 10
+    with pytest.raises(StorageError, match=message) as raised:
         source[0]
-    assert len(cloud.failures) == 10 - tries  # One direct try, and then those through gcsfs.
+    assert len(bucket.failures) == 10 - tries
+    assert f"{bucket.root}/data/a.tfrecord" in str(raised.value) and "\n" not in str(raised.value)
 
 
-@pytest.mark.parametrize(("options", "through_gcsfs"), [({}, False), ({"requester_pays": True}, True)])
-def test_reads_carry_the_credentials_and_respect_the_options(cloud, source, options, through_gcsfs):
-    token = pytest.importorskip("google.oauth2.credentials").Credentials("made-up")
-    source = open_source("gs://bucket/data", storage_options={**cloud.options, "token": token, **options})
-    assert source[1]["classes"].tolist() == [2]
-    path, headers = cloud.downloads[-1]
-    assert headers["Authorization"] == "Bearer made-up"
-    assert ("gcsfs" in headers.get("User-Agent", "")) == ("userProject" in path) == through_gcsfs
+def test_a_bucket_that_refuses_access_says_so_at_once(bucket):
+    bucket.rule = lambda request: emulator.error(403, "AccessDenied", "The account may not look.")
+    with pytest.raises(StorageError, match=r"bucket/data: 403 Forbidden: AccessDenied: The account may not look"):
+        open_source(f"{bucket.root}/data", storage_options=bucket.options)
+    assert len(bucket.requests) == 2
 
 
-def test_a_missing_object(cloud, source):
-    with pytest.raises(DataError, match=r"gs://bucket/data/b.tfrecord does not exist"):
-        open_source("gs://bucket/data/b.tfrecord", storage_options=cloud.options)
+def test_a_bucket_that_may_be_read_but_not_listed(bucket, tmp_path):
+    upload(bucket, write_tfrecord(tmp_path / "a", numbered(3)), "data/a.tfrecord")
+    bucket.rule = lambda request: 403 if request.key != "data/a.tfrecord" else None
+    storage = Storage(bucket.options)
+    assert storage.exists(f"{bucket.root}/data/a.tfrecord") and not storage.exists(f"{bucket.root}/data/b")
+    with pytest.raises(ListingRefused, match="Naming each file needs no listing"):
+        storage.glob(f"{bucket.root}/data/*")
+    with pytest.raises(StorageError, match="Naming each file needs no listing"):
+        open_source(f"{bucket.root}/data", storage_options=bucket.options)
+
+
+def test_requester_pays(bucket, source):
+    header, value = ("x-goog-user-project", "mine") if "gs" in bucket.root else ("x-amz-request-payer", "requester")
+    refusal = emulator.error(400, "UserProjectMissing") if "gs" in bucket.root else 403
+    bucket.rule = lambda request: None if request.headers.get(header) == value else refusal
+    bucket.requests.clear()
+    with pytest.raises(StorageError, match=r"requester.pays"):
+        open_source(f"{bucket.root}/data", storage_options=bucket.options)
+    assert len(bucket.requests) == 2
+    paid = open_source(f"{bucket.root}/data", storage_options={**bucket.options, "requester_pays": "mine"})
+    assert paid[1]["classes"].tolist() == [2]
+
+
+def test_a_bucket_in_another_region_is_found(monkeypatch):
+    with _running("s3", monkeypatch) as bucket:
+        storage, moved = write(bucket, {"a": b"abc"}), (301, {"x-amz-bucket-region": "eu-north-1"}, b"")
+        bucket.rule = lambda request: None if "/eu-north-1/" in request.headers.get("Authorization", "") else moved
+        assert storage.read("s3://bucket/a") == b"abc"
+
+
+def test_what_is_missing(bucket, source):
+    with pytest.raises(DataError, match=rf"{bucket.root}/data/b.tfrecord does not exist"):
+        open_source(f"{bucket.root}/data/b.tfrecord", storage_options=bucket.options)
+    with pytest.raises(DataError, match="://other"):
+        open_source(bucket.root.replace("bucket", "other/data"), storage_options=bucket.options)
+
+
+@pytest.mark.parametrize("scheme", ["gs", "s3"])
+def test_tls(scheme, monkeypatch, tmp_path):
+    authority, context = pytest.importorskip("trustme").CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    with _running(scheme, monkeypatch, context) as bucket:
+        with pytest.raises(StorageError, match=r"certificate is not trusted.*SSL_CERT_FILE"):
+            write(bucket, {"a": b""})
+        authority.cert_pem.write_to_path(tmp_path / "authority.pem")
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "authority.pem"))
+        upload(bucket, write_tfrecord(tmp_path / "a", numbered(8)), "data/a.tfrecord")
+        remote = open_source(f"{bucket.root}/data", storage_options=bucket.options)
+        for actual, expected in zip(sizes(remote), sizes(open_source(tmp_path / "a")), strict=True):
+            assert_same(actual, expected)
+
+
+def test_an_empty_label_file_is_empty(bucket, caplog):
+    files = {
+        "set/data.yaml": b"names: [cat]\ntrain: images",
+        "set/labels/a.txt": b"",
+        "set/labels/b.txt": b"0 .5 .5 1 1",
+    }
+    write(bucket, files | {"set/images/a.jpg": picture(), "set/images/b.jpg": picture()})
+    source = open_source(f"{bucket.root}/set", storage_options=bucket.options)
+    assert [len(example["boxes"]) for example in source] == [0, 1]
+    assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
+
+
+def coco(count):
+    images = [{"id": 7, "file_name": "a b#%41.jpg", "note": "x" * count}]
+    objects = [{"image_id": 7, "category_id": 1, "bbox": [10, 5, 20, 10]}]
+    return json.dumps({"images": images, "annotations": objects, "categories": [{"id": 1, "name": "cat"}]}).encode()
+
+
+@pytest.mark.parametrize("encoded", [False, True])
+def test_a_coco_export(bucket, encoded):
+    write(bucket, {"set/images/a b#%41.jpg": picture(), "set/annotations/train.json": coco(5000)})
+    if encoded:
+        bucket.put_encoded("set/annotations/train.json", gzip.compress(coco(5000)))
+    source = open_source(f"{bucket.root}/set", storage_options=bucket.options)
+    assert (source.remote, source[0]["image"], source[0]["boxes"].tolist()) == (True, picture(), [[5, 10, 15, 30]])
+
+
+def test_objects_with_a_content_encoding(bucket):
+    content, storage, root = os.urandom(50) * 100, Storage(bucket.options), bucket.root
+    for name, stored in {"a": gzip.compress(content), "a.gz": gzip.compress(content)}.items():
+        bucket.put_encoded(name, stored)
+    bucket.put_encoded("cut", gzip.compress(content)[:-9])
+    assert storage.read(f"{root}/a") == b"".join(storage.chunks(storage.stat(f"{root}/a"), 64)) == content
+    assert storage.read_range(f"{root}/a", 0, 300) == content[:300]
+    assert gzip.decompress(storage.read(f"{root}/a.gz")) == content
+    with pytest.raises(DataError, match="larger than the limit of 4,999"):
+        storage.read(f"{root}/a", limit=4999)
+    with pytest.raises(StorageError, match="Content-Encoding: gzip"):
+        storage.read_range(f"{root}/a", 10, 10)
+    with pytest.raises(DataError, match="cut: Its gzip encoding is damaged"):
+        storage.read(f"{root}/cut")
+
+
+def test_a_large_upload_goes_in_parts(monkeypatch, tmp_path):
+    (tmp_path / "a").write_bytes(content := os.urandom(11 << 20))
+    with _running("s3", monkeypatch) as bucket:
+        upload(bucket, tmp_path / "a", "a")
+        assert Storage(bucket.options).read("s3://bucket/a") == content
+        assert collections.Counter(method for method, _ in bucket.requests)["PUT"] == 3
 
 
 def test_a_compressed_file_is_read_from_the_cache(cloud, tmp_path):
-    content = gzip.compress(write_tfrecord(tmp_path / "a", numbered(2)).read_bytes())
-    storage_module.Storage(cloud.options).write("gs://bucket/packed", content)
+    write(cloud, {"packed": gzip.compress(write_tfrecord(tmp_path / "a", numbered(2)).read_bytes())})
     source = open_source("gs://bucket/packed", storage_options=cloud.options)
     cloud.downloads.clear()
     assert (source[1]["classes"].tolist(), source.remote, cloud.downloads) == ([2], False, [])
 
 
-def test_converting_and_indexing_in_a_bucket(cloud, source, tmp_path, monkeypatch):
-    convert(source, "gs://bucket/converted", num_shards=2, storage_options=cloud.options)
-    index_store.publish(lambda: open_source("gs://bucket/data", storage_options=cloud.options))
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"client": "curl"}, "'obstore' or 'fsspec'"), ({"base_url": "127.0.0.1:1"}, "no URL"),
+     ({"silence_seconds": "soon"}, "soon"), ({"client_options": {"colour": "red"}}, "colour")],
+)  # fmt: skip
+def test_bad_options(cloud, options, message):
+    with pytest.raises(ConfigError, match=message):
+        open_source("gs://bucket/data", storage_options=cloud.options | options)
+
+
+@pytest.fixture
+def through_gcsfs(cloud, monkeypatch):
+    # Otherwise gcsfs asks Google, not the emulator, what kind of bucket this is.
+    monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
+    gcsfs = pytest.importorskip("gcsfs")
+    assert gcsfs.GCSFileSystem is gcsfs.core.GCSFileSystem
+    return {"token": "anon", "project": "test", "endpoint_url": cloud.url}
+
+
+def test_options_that_only_gcsfs_has_go_through_it(cloud, through_gcsfs, tmp_path, caplog):
+    upload(cloud, write_tfrecord(tmp_path / "a", numbered(3)), "data/a.tfrecord")
+    assert open_source("gs://bucket/data", storage_options=through_gcsfs)[2]["classes"].tolist() == [3]
+    assert "gcsfs" in cloud.downloads[-1][1]["User-Agent"]
+    write(cloud, {"data/empty": b""})
+    storage = Storage(through_gcsfs)
+    assert storage.read(storage.listdir("gs://bucket/data")[1].path, limit=9) == b""
+    assert "Range" not in cloud.downloads[-1][1]
+
+
+def test_a_forked_process_still_reads(cloud, through_gcsfs):
+    """obstore's threads do not survive a fork."""
+    write(cloud, {"a": b"abc"})
+    program = f"""
+import os, signal
+from jaxinput.sources.storage import Storage
+storage = Storage({cloud.options | {"project": "test"}})
+assert storage.read("gs://bucket/a") == b"abc"
+if not (child := os.fork()):
+    signal.alarm(50)
+    os._exit(storage.read_range("gs://bucket/a", 1, 2) != b"bc")
+assert os.waitpid(child, 0)[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
+
+
+def test_converting_and_indexing_in_a_bucket(bucket, source, tmp_path, monkeypatch):
+    convert(source, f"{bucket.root}/converted", num_shards=2, storage_options=bucket.options)
+    index_store.publish(lambda: open_source(f"{bucket.root}/data", storage_options=bucket.options))
     monkeypatch.setenv("JAXINPUT_CACHE", str(tmp_path / "another host"))
     monkeypatch.setattr(indexing, "_build", None)
     for folder in ("converted", "data"):
-        assert_same_example(open_source(f"gs://bucket/{folder}", storage_options=cloud.options)[23], source[23])
-
-
-def test_a_coco_export_in_a_bucket(cloud):
-    images = [{"id": 7, "file_name": "a b.jpg"}]
-    objects = [{"image_id": 7, "category_id": 1, "bbox": [10, 5, 20, 10]}]
-    coco = {"images": images, "annotations": objects, "categories": [{"id": 1, "name": "cat"}]}
-    storage = storage_module.Storage(cloud.options)
-    storage.write("gs://bucket/set/annotations/train.json", json.dumps(coco).encode())
-    storage.write("gs://bucket/set/images/a b.jpg", picture())
-    source = open_source("gs://bucket/set", storage_options=cloud.options)
-    assert (source.remote, source[0]["image"], source[0]["boxes"].tolist()) == (True, picture(), [[5, 10, 15, 30]])
+        assert_same_example(open_source(f"{bucket.root}/{folder}", storage_options=bucket.options)[23], source[23])

@@ -57,10 +57,6 @@ class Records:
         payload = files.read(self.storage, self._paths[file], self._kinds[file], offset, length, checksum)
         return payload, geometry if geometry[0] else None
 
-    def announce(self, positions: Sequence[int]) -> bool:
-        frames = self.index["frames"][[self.row(position) for position in positions], :3].tolist()
-        return self.storage.announce([(self._paths[file], offset, length) for file, offset, length in frames])
-
     def locate(self, position: int) -> str:
         row = self.row(position)
         file = self.index["frames"][row, 0]
@@ -89,9 +85,6 @@ class _RecordSource(Source):
 
     def __len__(self) -> int:
         return len(self._records)
-
-    def announce(self, indices: Sequence[int]) -> bool:
-        return self._records.announce(indices)
 
     def locate(self, index: int) -> str:
         return self._records.locate(index)
