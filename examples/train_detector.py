@@ -2,7 +2,7 @@
 
     python examples/train_detector.py
     python examples/train_detector.py --data train.json --eval-data val.json --image-size 512 --max-level 7
-    python launch/local.py -n 2 -- python examples/train_detector.py
+    jaxinput launch local -n 2 -- python examples/train_detector.py
 
 Without --data it learns to find coloured shapes. Run the same command again, on any number of hosts, to carry on
 from the latest checkpoint.
@@ -186,7 +186,7 @@ def log(message: str) -> None:
 
 
 def join_cluster() -> None:
-    """Follows the variables that the launchers in launch/ set."""
+    """Follows the variables that `jaxinput launch` sets."""
     if "JAXINPUT_NUM_PROCESSES" in os.environ:
         jax.distributed.initialize(
             num_processes=int(os.environ["JAXINPUT_NUM_PROCESSES"]),

@@ -8,7 +8,7 @@ import click
 
 from jaxinput.errors import ConfigError, DataError
 
-_COMMANDS = ("demo", "bench", "check", "convert", "index", "show", "fit-normalizer")
+_COMMANDS = ("demo", "bench", "check", "convert", "index", "show", "fit-normalizer", "launch")
 
 
 class _Commands(click.Group):

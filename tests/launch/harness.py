@@ -53,6 +53,10 @@ class Cluster:
     def run(self, launcher, *words):
         return finish(self.start(launcher, *words))
 
+    def run_command(self, *words):
+        """Runs `jaxinput launch`."""
+        return finish(self._start([sys.executable, "-m", "jaxinput", "launch", *map(str, words)], PYTHONPATH=str(ROOT)))
+
     def run_script(self, script):
         return finish(self._start(["/bin/sh", "-ec", script]))
 
@@ -64,9 +68,9 @@ class Cluster:
         """The arguments and the environment that REPORTER got, on each worker."""
         return [json.loads((home / "seen.json").read_text()) for home in self.workers]
 
-    def _start(self, command):
+    def _start(self, command, **variables):
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        return subprocess.Popen(command, cwd=self.folder, env=self.environment, encoding="utf-8", **pipes)
+        return subprocess.Popen(command, cwd=self.folder, env=self.environment | variables, encoding="utf-8", **pipes)
 
 
 def finish(process):

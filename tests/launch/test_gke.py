@@ -108,3 +108,24 @@ def test_kubectl_gets_what_the_dry_run_prints(cluster):
 def test_bad_input_is_refused(cluster, options, message):
     (cluster.bin / "kubectl").unlink()
     assert_refused(cluster.run(*JOB, "--topology", "4x4", *options, "--", "python"), message)
+
+
+def test_anything_can_be_added_to_the_manifest(cluster):
+    options = [
+        *("--node-selector", "cloud.google.com/reservation-name=ours", "--grace-seconds", 120, "--spot"),
+        *("--mount", "my-data:/data", "--gcsfuse=only-dir=coco"),
+        *("--patch-jobset", '{"metadata": {"labels": {"kueue.x-k8s.io/queue-name": "q"}, "annotations": null}}'),
+        *("--patch-pod", '{"spec": {"hostNetwork": true, "tolerations": [{"operator": "Exists"}]}}'),
+        *("--patch-container", '{"resources": {"limits": {"memory": "9Gi"}}}'),
+    ]
+    validate(job_set := manifest(cluster, *options))
+    assert job_set["metadata"] == {"name": "detector", "labels": {"kueue.x-k8s.io/queue-name": "q"}}
+    pod = job_of(job_set)["template"]["spec"]
+    assert (pod["terminationGracePeriodSeconds"], pod["hostNetwork"], len(pod["tolerations"])) == (120, True, 2)
+    assert pod["nodeSelector"]["cloud.google.com/reservation-name"] == "ours"
+    assert pod["containers"][0]["resources"]["limits"] == {"google.com/tpu": "4", "memory": "9Gi"}
+    assert pod["volumes"][1]["csi"]["volumeAttributes"]["mountOptions"].endswith(",only-dir=coco")
+    cluster.run(*JOB, "--topology", "4x4", "--kubectl=--context=lab", "--", "true")
+    assert cluster.calls("kubectl")[0]["words"][-1] == "--context=lab"
+    for bad in ("[1]", "{"):
+        assert_refused(cluster.run(*JOB, "--topology", "4x4", "--patch-pod", bad, "--", "true"), "a JSON object")

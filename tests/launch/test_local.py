@@ -1,12 +1,12 @@
 import json
 import re
-import runpy
 import signal
 import sys
 from multiprocessing.shared_memory import SharedMemory
 
 import pytest
 
+from jaxinput.launchers.local import GUARD
 from tests.launch.harness import AWKWARD, PYTHON, ROOT, assert_ended, assert_refused, finish, shellcheck
 
 PRINTER = [*PYTHON, "-c", "import json,os,sys; print(json.dumps([sys.argv[1:], dict(os.environ)]))"]
@@ -148,4 +148,4 @@ def test_bad_input_is_refused(cluster, words, message):
 
 def test_the_guard_passes_shellcheck(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "launch")
-    shellcheck(runpy.run_path(ROOT / "launch" / "local.py")["GUARD"], "sh")
+    shellcheck(GUARD, "sh")

@@ -140,3 +140,16 @@ def test_every_script_passes_shellcheck(cluster):
 def test_bad_input_is_refused(cluster, options, message):
     (cluster.bin / "gcloud").unlink()
     assert_refused(cluster.run(*POD, *options, "--", "python"), message)
+
+
+def test_any_option_reaches_the_command_that_takes_it(cluster):
+    options = ["--create=--autocheckpoint-enabled", "--create=--labels=a b", "--ssh=--internal-ip", "--scp=--compress"]
+    options += ["--gcloud=--account=me", "--gcsfuse=--billing-project=p", "--mount=data:/data", "--upload=bin"]
+    request = "--accelerator-type=v5p-8", "--runtime-version=v2", "--track=alpha"
+    printed = cluster.run(*POD, *options, *request, "--dry-run", "--", "true").stdout
+    create, copy, mount, run = [shlex.split(text, comments=True) for text in printed.split("\n\n")]
+    assert all(words[1] == "alpha" and "--account=me" in words for words in (create, copy, mount, run))
+    assert {"--autocheckpoint-enabled", "--labels=a b"} < set(create) and "--labels=a b" not in run
+    assert "--compress" in copy and "--internal-ip" in set(mount) & set(run) - set(copy)
+    assert "--billing-project=p data /data" in " ".join(mount)
+    assert_refused(cluster.run(*POD, options[0], "--", "true"), "--accelerator-type")

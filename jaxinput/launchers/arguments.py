@@ -1,8 +1,10 @@
 """The command line that the launchers share."""
 
 import argparse
+import os
 import re
 import shlex
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -11,9 +13,10 @@ class Mount(NamedTuple):
     folder: str
 
 
-def make_parser(description: str | None) -> argparse.ArgumentParser:
+def make_parser(prog: str, description: str | None) -> argparse.ArgumentParser:
     """A parser of `[options] -- PROGRAM [ARGUMENT ...]`."""
     parser = argparse.ArgumentParser(
+        prog=prog,
         description=description,
         usage="%(prog)s [options] -- PROGRAM [ARGUMENT ...]",
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -21,7 +24,14 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
     )
     parser.add_argument("--dry-run", action="store_true", help="print what would run, and run nothing")
     parser.add_argument("program", nargs=argparse.REMAINDER, action=_Program, help="what every host runs, after --")
+    parser.set_defaults(prog=prog)
     return parser
+
+
+def add_passed(parser: argparse.ArgumentParser, flag: str, taker: str, example: str) -> None:
+    """Adds a flag whose values reach another program as they are."""
+    text = f"for {taker}, as in {flag}={example}; may be repeated"
+    parser.add_argument(flag, action="append", default=[], metavar="OPTION", help=text)
 
 
 def add_environment(parser: argparse.ArgumentParser) -> None:
@@ -53,10 +63,12 @@ def add_cloud_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def parse_cloud_arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
-    args = parser.parse_args()
+def parse_cloud_arguments(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
+    args = parser.parse_args(words)
     if args.file_cache_mb and not args.mount:
         parser.error("--file-cache-mb caches a mounted bucket; add --mount BUCKET:FOLDER")
+    if args.gcsfuse and not args.mount:
+        parser.error("--gcsfuse is for a mounted bucket; add --mount BUCKET:FOLDER")
     return args
 
 
@@ -64,6 +76,16 @@ def shell_command(args: argparse.Namespace) -> str:
     """Shell lines that set the `--env` variables and then become the program."""
     exports = [f"export {name}={shlex.quote(value)}" for name, value in dict(args.env).items()]
     return "\n".join([*exports, f"exec {shlex.join(args.program)}"])
+
+
+def printed(command: Sequence[str]) -> str:
+    """A shell line that runs `command`, and holds no character that a terminal would act on."""
+
+    def spelt(character: str) -> str:
+        octal = "".join(f"\\{byte:03o}" for byte in os.fsencode(character))
+        return f"""'"$(printf '{octal}')"'"""  # `shlex.join` has put it between single quotes.
+
+    return "".join(each if each.isprintable() or each == "\n" else spelt(each) for each in shlex.join(command))
 
 
 def resource_name(text: str) -> str:
