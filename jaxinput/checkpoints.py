@@ -7,6 +7,7 @@ number of hosts can read.
 import collections
 import contextlib
 import os
+import re
 import signal
 import threading
 from collections.abc import Iterator, Mapping
@@ -15,9 +16,10 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding
 
 from jaxinput.counters import logger
-from jaxinput.errors import ConfigError, DataError
+from jaxinput.errors import ConfigError, DataError, StorageError
 from jaxinput.loading.iterator import LoaderIterator
 from jaxinput.settings import Count, convert
 
@@ -31,6 +33,10 @@ __all__ = ["Checkpoints", "Preempted"]
 
 _VERSION = 1
 _MOST_SHOWN = 6
+#: How TensorStore and gcsfs say that they could not reach a file.
+_STORAGE_FAILURE = re.compile(
+    r"PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|RESOURCE_EXHAUSTED|, (401|429|50[0-4])$"
+)
 
 
 class Preempted(SystemExit):
@@ -60,6 +66,7 @@ class Checkpoints:
         self._latest: int | None = self._manager.latest_step()
         self._behind = self._latest is not None  # The folder holds a run that this one has not taken up.
         self._notice = False
+        self._told_by_jax = jax.config.values["jax_enable_preemption_service"]
         self._exits = contextlib.ExitStack()
 
     def restore(self, state: Any, iterator: LoaderIterator, *, strict: bool = True) -> Any:
@@ -86,18 +93,21 @@ class Checkpoints:
         try:
             iterator.set_state(position, strict=strict)
             _check_forms(forms, _forms(state))
-            with _reading(where):
-                args = ocp.args.Composite(state=ocp.args.StandardRestore(state))
-                restored = self._manager.restore(step, args=args).state
-                if changed := [name for name, value in _checksums(restored).items() if checksums[name] != value]:
-                    raise ValueError(f"the checksum differs for {_listed(changed)}")
-        except (ConfigError, DataError) as error:
+            wanted = jax.tree.map_with_path(_on_devices, state)
+            with _unconstrained():
+                with _reading(where):
+                    args = ocp.args.Composite(state=ocp.args.StandardRestore(wanted))
+                    restored = self._manager.restore(step, args=args).state
+                if changed := [name for name, value in _checksums(restored).items() if checksums.get(name) != value]:
+                    raise _damaged(where, f"the checksum differs for {_listed(changed)}")
+                restored = jax.tree.map(_committed_like, state, restored)
+        except Exception as error:
             iterator.set_state(before)
             if isinstance(error, ConfigError):
                 raise ConfigError(f"{where}: {error} To start afresh, use another folder.") from None
             raise
         self._behind = False
-        return jax.tree.map(_committed_like, state, restored)
+        return restored
 
     def save(self, state: Any, iterator: LoaderIterator, *, force: bool = False) -> bool:
         """Call it after every step. It saves in the background when that is due, and returns whether it was.
@@ -110,17 +120,14 @@ class Checkpoints:
                 f"{self._folder} has a checkpoint of step {self._latest}, and this run, at step {step}, does not "
                 "continue it. Call restore first, or use another folder."
             )
-        preempted = self._notice or self._manager.reached_preemption(step)
+        preempted = self._notice or (self._told_by_jax and self._manager.reached_preemption(step))
         due = (force or preempted or step % self._every == 0) and step != self._latest
         if due:
-            facts = {
-                "version": _VERSION,
-                "iterator": iterator.get_state(),
-                "forms": _forms(state),
-                "checksums": _checksums(state),
-            }
-            args = ocp.args.Composite(state=ocp.args.StandardSave(state), jaxinput=ocp.args.JsonSave(facts))
-            self._manager.save(step, args=args, force=True)
+            facts = {"version": _VERSION, "iterator": iterator.get_state(), "forms": _forms(state)}
+            with _unconstrained():
+                facts["checksums"] = _checksums(state)
+                args = ocp.args.Composite(state=ocp.args.StandardSave(state), jaxinput=ocp.args.JsonSave(facts))
+                self._manager.save(step, args=args, force=True)
             self._latest = step
         if preempted:
             self._manager.wait_until_finished()
@@ -131,9 +138,15 @@ class Checkpoints:
 
     def __enter__(self) -> Self:
         # In a cluster JAX takes the signal, on any host, and chooses the step for all.
-        if not jax.distributed.is_initialized() and threading.current_thread() is threading.main_thread():
-            previous = signal.signal(signal.SIGTERM, self._take_notice)
+        if jax.distributed.is_initialized() and (self._told_by_jax or jax.process_count() > 1):
+            obstacle = None if self._told_by_jax else "jax_enable_preemption_service is off"
+        elif threading.current_thread() is threading.main_thread():
+            previous, obstacle = signal.signal(signal.SIGTERM, self._take_notice), None
             self._exits.callback(signal.signal, signal.SIGTERM, previous)
+        else:
+            obstacle = "only the main thread can take signals"
+        if obstacle:
+            logger.warning("No checkpoint will be saved on SIGTERM, since %s. Only `every` applies.", obstacle)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -152,11 +165,59 @@ def _reading(where: str) -> Iterator[None]:
         yield
     except Exception as error:  # Orbax and TensorStore raise many types, plain Exception among them.
         cause = f"{type(error).__name__}: {str(error)[:300]}"
-        raise DataError(
-            f"The checkpoint is damaged or cannot be read ({cause}). If storage is sound, move this folder away to "
-            "resume from the checkpoint before it.",
-            where,
-        ) from error
+        causes = list(_causes(error))
+        if any(isinstance(each, MemoryError | jax.errors.JaxRuntimeError) for each in causes):
+            raise
+        if any(_is_storage_failure(each) for each in causes):
+            raise StorageError(f"Cannot read {where} ({cause}). Check the permissions and the connection.") from error
+        if any(re.search(r"(?i)topology mismatch|sharding passed", str(each)) for each in causes):
+            raise ConfigError(f"It was saved on other devices ({cause}). Give `state` shardings.") from error
+        raise _damaged(where, cause) from error
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _is_storage_failure(error: BaseException) -> bool:
+    if isinstance(error, OSError):
+        return not isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError)
+    return _STORAGE_FAILURE.search(str(error)) is not None
+
+
+def _damaged(where: str, cause: str) -> DataError:
+    advice = "Move this folder away to resume from the checkpoint before it."
+    return DataError(f"The checkpoint is damaged ({cause}). {advice}", where)
+
+
+@contextlib.contextmanager
+def _unconstrained() -> Iterator[None]:
+    """Lifts the mesh that the program has set, which need not be every array's, and its guard: Orbax transfers."""
+    with jax.set_mesh(None), jax.transfer_guard("allow"):
+        yield
+
+
+def _on_devices(path: Any, leaf: Any) -> Any:
+    """Under `jax.set_mesh`, `jax.eval_shape` gives shardings that name the mesh's axes but not its devices."""
+    if not isinstance(leaf, jax.ShapeDtypeStruct):
+        return leaf
+    name, sharding, mesh = (
+        jax.tree_util.keystr(path, simple=True, separator="/"),
+        leaf.sharding,
+        jax.sharding.get_mesh(),
+    )
+    if isinstance(sharding, NamedSharding) and not isinstance(sharding.mesh, Mesh):
+        if not sharding.mesh.empty and mesh.shape != sharding.mesh.shape:
+            raise ConfigError(f"The sharding of {name} has no devices. Call restore under `jax.set_mesh`.")
+        sharding = None if mesh.empty else sharding.update(mesh=mesh)
+    try:
+        if sharding is not None:
+            sharding.shard_shape(leaf.shape)
+    except Exception as error:  # Its type differs among JAX's versions.
+        raise ConfigError(f"{name} {leaf.shape} does not fit its sharding: {error}.") from None
+    return leaf if sharding is leaf.sharding else jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
 
 def _committed_like(given: Any, restored: Any) -> Any:
@@ -164,9 +225,9 @@ def _committed_like(given: Any, restored: Any) -> Any:
     if not isinstance(given, jax.Array) or given.committed or not given.is_fully_addressable:
         return restored
     if jnp.issubdtype(given.dtype, jax.dtypes.prng_key):
-        data = jnp.asarray(np.asarray(jax.random.key_data(restored)))
+        data = jnp.asarray(jax.device_get(jax.random.key_data(restored)))
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(given))
-    return jnp.asarray(np.asarray(restored))
+    return jnp.asarray(jax.device_get(restored))
 
 
 def _leaves(state: Any) -> dict[str, Any]:
@@ -204,7 +265,8 @@ def _checksums(state: Any) -> dict[str, int]:
     for name, leaf in _leaves(state).items():
         sharding = getattr(leaf, "sharding", None)
         groups[getattr(sharding, "mesh", sharding)][name] = leaf
-    return {name: int(value) for group in groups.values() for name, value in _sums_of_bits(group).items()}
+    sums = jax.device_get([_sums_of_bits(group) for group in groups.values()])
+    return {name: int(value) for group in sums for name, value in group.items()}
 
 
 @jax.jit
@@ -213,6 +275,8 @@ def _sums_of_bits(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
 
 
 def _sum_of_bits(array: jax.Array) -> jax.Array:
+    if jax.typeof(array).memory_space != jax.memory.Space.Device:  # Offloaded.
+        array = jax.device_put(array, jax.memory.Space.Device)
     if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
         array = jax.random.key_data(array)
     if jnp.iscomplexobj(array):

@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import json
 import re
@@ -7,11 +8,12 @@ import signal
 import jax
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jaxinput
-from jaxinput import ConfigError, DataError
+from jaxinput import ConfigError, DataError, StorageError
 from jaxinput.checkpoints import Checkpoints, Preempted
 
 
@@ -137,7 +139,7 @@ def test_damage_to_any_file_is_refused_or_harmless(saved, tmp_path, damage):
 def test_moving_a_damaged_checkpoint_away_resumes_from_the_one_before(saved, tmp_path):
     folder = shutil.copytree(saved, tmp_path / "run")
     shutil.rmtree(folder / "2/state")
-    with pytest.raises(DataError, match=r"damaged.*move this folder away"):
+    with pytest.raises(DataError, match=r"damaged.*Move this folder away"):
         restore(folder)
     (folder / "2").rename(tmp_path / "damaged")
     state, step = restore(folder)
@@ -189,3 +191,71 @@ def test_sigterm_after_the_last_step_reaches_the_program(tmp_path, notices):
         signal.raise_signal(signal.SIGTERM)
         assert not notices
     assert notices == [True]
+
+
+def save_once(folder, state):
+    with Checkpoints(folder, every=1) as checkpoints, batches() as iterator:
+        next(iterator)
+        checkpoints.save(state, iterator)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_under_a_set_mesh_with_a_key_from_before_it(tmp_path, axis_type):
+    key, mesh = jax.random.key(3), jax.make_mesh((8,), ("data",), axis_types=(axis_type,))
+    with jax.set_mesh(mesh):
+        make = jax.jit(lambda: jnp.arange(16.0), out_shardings=PartitionSpec("data"))
+        save_once(tmp_path, {"key": key, "w": make()})
+        for form in (make() * 0, jax.eval_shape(make)):
+            state, step = restore(tmp_path, {"key": key, "w": form})
+            assert (step, state["key"].committed, state["w"].sharding) == (1, False, make().sharding)
+            drawn = jax.jit(lambda state: state["w"] + jax.random.uniform(state["key"]))
+            np.testing.assert_array_equal(drawn(state), drawn({"key": key, "w": make()}))
+
+
+def test_offloaded_arrays_and_a_transfer_guard(tmp_path):
+    on_host = split(np.ones(8), 8).sharding.with_memory_kind("pinned_host")
+    state = {"moments": jax.device_put(np.arange(16, dtype=np.float32), on_host), "count": 3, **weights()}
+    with jax.transfer_guard("disallow"):
+        save_once(tmp_path, state)
+        restored, _ = restore(tmp_path, state)
+    assert restored["moments"].sharding.memory_kind == "pinned_host"
+    jax.tree.map(np.testing.assert_array_equal, restored, state)
+
+
+@pytest.mark.parametrize(
+    ("failure", "raised"),
+    [
+        (PermissionError(13, "Permission denied"), StorageError),
+        (ValueError("UNAVAILABLE: Error reading gs://bucket/1: 503"), StorageError),
+        (jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory"), jax.errors.JaxRuntimeError),
+    ],
+)
+def test_only_damage_is_called_damage(saved, monkeypatch, failure, raised):
+    def fail(*_, **__):
+        raise Exception("Encountered error while reading array") from failure
+
+    monkeypatch.setattr(ocp.StandardCheckpointHandler, "restore", fail)
+    iterator = batches()
+    with pytest.raises(Exception) as caught:
+        restore(saved, iterator=iterator)
+    assert raised in (caught.type, type(caught.value.__cause__))
+    assert "damaged" not in str(caught.value) and iterator.step == 0
+
+
+def test_a_sharding_that_does_not_fit_is_no_damage(saved):
+    thirds = NamedSharding(Mesh(np.array(jax.devices()[:3]), ("a",)), PartitionSpec("a"))
+    with pytest.raises(ConfigError, match=r"w \(8, 512\) does not fit its sharding"):
+        restore(saved, {"w": jax.ShapeDtypeStruct((8, 512), np.float32, sharding=thirds)})
+
+
+def test_a_cluster_without_the_preemption_service_is_warned(tmp_path, monkeypatch, caplog):
+    jax.config.update("jax_enable_preemption_service", False)
+    try:
+        checkpoints = Checkpoints(tmp_path)
+    finally:
+        jax.config.update("jax_enable_preemption_service", True)
+    with contextlib.ExitStack() as stack, monkeypatch.context() as patch:
+        patch.setattr(jax.distributed, "is_initialized", lambda: True)
+        patch.setattr(jax, "process_count", lambda: 2)
+        stack.enter_context(checkpoints)
+    assert "No checkpoint will be saved on SIGTERM, since jax_enable_preemption_service is off" in caplog.text
