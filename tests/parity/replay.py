@@ -1,6 +1,7 @@
 """Runs a recorded example through a `Loader`, with the recorded draws in place of random ones."""
 
 import dataclasses
+from pathlib import Path
 from unittest import mock
 
 import jax
@@ -10,6 +11,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import jaxinput
 from jaxinput.loading import seeds
 from jaxinput.ops import boxes
+
+BUNDLED = Path(__file__).parent / "recordings"
 
 
 class Pinned:

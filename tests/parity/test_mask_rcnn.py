@@ -104,8 +104,8 @@ def test_examples(shared, folder, subtests):
             assert_targets(row, everything, case)
 
 
-def test_anchors(folder):
-    sets = np.load(folder / "anchors.npz")
+def test_anchors(recording):
+    sets = np.load(recording("mask-rcnn/anchors.npz"))
     for name in ("small", "other", "square", "landscape", "portrait"):
         anchors = MaskRCNN(resize="fit", **json.loads(str(sets[f"{name}_params"]))).anchors
         assert len(anchors) == sets[f"{name}_count"]
@@ -118,8 +118,8 @@ def test_anchors(folder):
 
 
 @pytest.mark.parametrize("resize", RESIZES)
-def test_resized_sizes(folder, resize):
-    table = np.load(folder / "resize_sizes.npz")
+def test_resized_sizes(recording, resize):
+    table = np.load(recording("mask-rcnn/resize_sizes.npz"))
     (step,) = (step for step in MaskRCNN(resize=resize).transforms("eval") if step.name == "resize")
     sizes = []
     for size in table["source_sizes"].tolist():

@@ -13,8 +13,8 @@ from jaxinput.recipes import EfficientDet, RetinaNet
 from tests.parity.replay import one_device, recorded_example, replay, settings_of
 
 
-def recordings(shared, folder, *prefixes):
-    for path in sorted((shared / "golden" / folder).glob("*.npz")):
+def recordings(root, folder, *prefixes):
+    for path in sorted((root / folder).glob("*.npz")):
         if path.name.startswith(prefixes):
             case = dict(np.load(path))
             yield path.stem, case, json.loads(str(case["config"]))
@@ -70,9 +70,17 @@ def label(case, config, **settings):
     return labeller.map({**canvas, "boxes": case["boxes"], "classes": case["classes"]})
 
 
-@pytest.mark.parametrize(("folder", "kind", "count"), [("efficientdet", EfficientDet, 9), ("retinanet", RetinaNet, 2)])
-def test_anchors(shared, subtests, folder, kind, count):
-    cases = list(recordings(shared, folder, "anchors_"))
+@pytest.mark.parametrize(
+    ("place", "folder", "kind", "count"),
+    [
+        ("bundled", "efficientdet", EfficientDet, 5),
+        ("bundled", "retinanet", RetinaNet, 1),
+        ("shared", "efficientdet", EfficientDet, 9),
+        ("shared", "retinanet", RetinaNet, 2),
+    ],
+)
+def test_anchors(recordings_in, subtests, place, folder, kind, count):
+    cases = list(recordings(recordings_in(place), folder, "anchors_"))
     assert len(cases) == count
     for name, case, config in cases:
         with subtests.test(name):
@@ -83,9 +91,10 @@ def test_anchors(shared, subtests, folder, kind, count):
             assert hashlib.sha256(anchors.boxes.tobytes()).hexdigest() == str(case["sha256"])
 
 
-def test_efficientdet_labeller(shared, subtests):
-    cases = list(recordings(shared, "efficientdet", "labeler_"))
-    assert len(cases) == 17
+@pytest.mark.parametrize(("place", "count"), [("bundled", 10), ("shared", 17)])
+def test_efficientdet_labeller(recordings_in, subtests, place, count):
+    cases = list(recordings(recordings_in(place), "efficientdet", "labeler_"))
+    assert len(cases) == count
     for name, case, config in cases:
         with subtests.test(name):
             row = label(case, config)
@@ -95,7 +104,7 @@ def test_efficientdet_labeller(shared, subtests):
 
 
 def test_efficientdet_examples(shared, subtests):
-    cases = list(recordings(shared, "efficientdet", "train_", "eval_", "legacy_"))
+    cases = list(recordings(shared / "golden", "efficientdet", "train_", "eval_", "legacy_"))
     assert len(cases) == 24
     for name, case, config in cases:
         with subtests.test(name):
@@ -106,7 +115,7 @@ def test_efficientdet_examples(shared, subtests):
 
 
 def test_efficientdet_batch_channels_first_in_bfloat16(shared):
-    ((_, case, config),) = recordings(shared, "efficientdet", "batch_")
+    ((_, case, config),) = recordings(shared / "golden", "efficientdet", "batch_")
 
     class Records(list):
         def id_at(self, index):
@@ -126,7 +135,7 @@ def test_efficientdet_batch_channels_first_in_bfloat16(shared):
 
 
 def test_retinanet_examples(shared, subtests):
-    cases = list(recordings(shared, "retinanet", "jitter_", "fit_"))
+    cases = list(recordings(shared / "golden", "retinanet", "jitter_", "fit_"))
     assert len(cases) == 13
     for name, case, config in cases:
         with subtests.test(name):
@@ -144,9 +153,10 @@ def test_retinanet_examples(shared, subtests):
             assert_example(shared, case, config, recipe)
 
 
-def test_retinanet_weights_and_counts(shared, subtests):
-    cases = list(recordings(shared, "retinanet", "weights_"))
-    assert len(cases) == 6
+@pytest.mark.parametrize(("place", "count"), [("bundled", 3), ("shared", 6)])
+def test_retinanet_weights_and_counts(recordings_in, subtests, place, count):
+    cases = list(recordings(recordings_in(place), "retinanet", "weights_"))
+    assert len(cases) == count
     for name, case, config in cases:
         with subtests.test(name):
             row = label(case, config, weights=True, add_epsilon=True)

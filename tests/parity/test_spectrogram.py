@@ -19,8 +19,8 @@ NORMALIZERS = {
 }
 
 
-def load(shared, name):
-    arrays = dict(np.load(shared / f"golden/spectrogram/{name}.npz"))
+def load(recording, name):
+    arrays = dict(np.load(recording(f"spectrogram/{name}.npz")))
     return arrays, json.loads(str(arrays.get("params", "{}")))
 
 
@@ -47,8 +47,8 @@ def mel_scale(params):
     ("name", "data_type"),
     [*((name, kind) for name in WITH_MEL for kind in ("linear", "mel")), ("small_phase_keep_dc", "phase")],
 )
-def test_spectrograms_and_their_inverses(shared, name, data_type):
-    golden, params = load(shared, name)
+def test_spectrograms_and_their_inverses(recording, name, data_type):
+    golden, params = load(recording, name)
     recipe = Spectrogram(**params, data_type=data_type, data_normalizer="none")
     ours = spectrograms(recipe, golden["pcm"])
     error = errors(ours[:, golden["frames"]], golden["mel" if data_type == "mel" else "linear"])
@@ -59,8 +59,8 @@ def test_spectrograms_and_their_inverses(shared, name, data_type):
 
 
 @pytest.mark.parametrize("name", SMALL)
-def test_mel_conversions(shared, name):
-    golden, params = load(shared, name)
+def test_mel_conversions(recording, name):
+    golden, params = load(recording, name)
     assert errors(spectrogram.linear_to_mel(golden["linear"], mel_scale(params)), golden["mel"]).max() <= 1e-4
     assert errors(spectrogram.mel_to_linear(golden["mel"], mel_scale(params)), golden["mel_to_linear"]).max() <= 1e-4
     waves = Spectrogram(**params, data_normalizer="none").to_waves(golden["mel"])
@@ -68,8 +68,8 @@ def test_mel_conversions(shared, name):
 
 
 @pytest.mark.parametrize("name", WITH_MEL)
-def test_mel_matrices(shared, name):
-    golden, params = load(shared, name)
+def test_mel_matrices(recording, name):
+    golden, params = load(recording, name)
     matrices = spectrogram.mel_matrix(mel_scale(params)), spectrogram.mel_inverse_matrix(mel_scale(params)).T
     for ours, key in zip(matrices, ("mel_matrix_values", "mel_inverse_values"), strict=True):
         theirs = np.zeros(golden["mel_matrix_shape"])
@@ -79,9 +79,9 @@ def test_mel_matrices(shared, name):
 
 @pytest.mark.parametrize("kind", NORMALIZERS)
 @pytest.mark.parametrize("files", ["fitted here", "written by GANSynth"])
-def test_normalizers(shared, tmp_path, kind, files):
-    golden, _ = load(shared, "normalizers")
-    root = tmp_path if files == "fitted here" else shared / "golden/spectrogram/run"
+def test_normalizers(recording, tmp_path, kind, files):
+    golden, _ = load(recording, "normalizers")
+    root = tmp_path if files == "fitted here" else recording("spectrogram/run")
     normalizer = normalizers.create(
         NORMALIZERS[kind],
         train_root_dir=root,
@@ -98,8 +98,8 @@ def test_normalizers(shared, tmp_path, kind, files):
     np.testing.assert_allclose(normalizer.denormalize(normalized), golden[f"{kind}_denormalized"], 0, 1e-4, strict=True)
 
 
-def test_the_files_are_laid_out_as_gansynth_lays_them_out(shared, tmp_path):
-    golden, _ = load(shared, "normalizers")
+def test_the_files_are_laid_out_as_gansynth_lays_them_out(recording, tmp_path):
+    golden, _ = load(recording, "normalizers")
     for kind in ("simple", "freq"):
         normalizers.create(NORMALIZERS[kind], train_root_dir=tmp_path).save([golden["fit_data"]])
 
@@ -107,4 +107,4 @@ def test_the_files_are_laid_out_as_gansynth_lays_them_out(shared, tmp_path):
         files = (root / "assets").iterdir()
         return {file.name: file.stat().st_size and {k: v.shape for k, v in np.load(file).items()} for file in files}
 
-    assert layout(tmp_path) == layout(shared / "golden/spectrogram/run")
+    assert layout(tmp_path) == layout(recording("spectrogram/run"))

@@ -20,9 +20,9 @@ WHOLE = 0.99  # The draw that ends the crop's search with the whole image.
 BLANK = np.zeros((8, 8, 3), np.uint8)
 
 
-@pytest.fixture(scope="module")
-def golden(shared):
-    return lambda name: dict(np.load(shared / f"golden/ssd/{name}.npz"))
+@pytest.fixture
+def golden(recording):
+    return lambda name: dict(np.load(recording(f"ssd/{name}.npz")))
 
 
 def recipe_of(case, **settings):
@@ -55,15 +55,18 @@ def assert_labels(row, case, prefix=""):
     assert row["num_matched_boxes"] == len(index)
 
 
-def test_constants(golden, coco):
+def test_the_class_map_of_the_real_coco(golden, coco):
+    assert_array_equal(SSD().original_classes(np.arange(81), coco), golden("constants")["class_inverse_map"])
+
+
+def test_constants(golden):
     case, recipe = golden("constants"), SSD()
     boxes = recipe.anchors.boxes
     assert_array_equal(boxes, case["default_boxes"])
     assert_array_equal(SSD(label_order="cell_major").anchors.boxes, boxes[case["cell_major_source"]])
     centred = np.hstack(recipe.box_coder._centred(boxes))
     assert_allclose(centred, case["default_boxes_centre"], rtol=0, atol=1e-7)
-    for source in (coco, [{}]):
-        assert_array_equal(recipe.original_classes(np.arange(81), source), case["class_inverse_map"])
+    assert_array_equal(recipe.original_classes(np.arange(81), [{}]), case["class_inverse_map"])
     step = next(step for step in recipe.transforms("train") if step.name == "map_classes")
     for value, expected in list(enumerate(case["class_map"]))[1:]:
         if expected > 0:
