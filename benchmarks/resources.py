@@ -99,7 +99,7 @@ def memory(data: Path, images: int) -> None:
 def plan(data: Path, images: int) -> None:
     """One host's share of a global batch of 65,536."""
     for records, step, rows in [(10**5, 0, 64), (10**9, 0, 64), (10**9, 10**9, 64), (10**9, 10**9, 640)]:
-        made, own = jaxinput.Loader(range(records), [], global_batch_size=65_536)._plan, np.arange(rows)
+        made, own = jaxinput.Loader(range(records), [], global_batch_size=65_536).builder.plan, np.arange(rows)
         seconds = min(timeit.repeat(lambda made=made, step=step, own=own: made.records(step, own), number=50)) / 50
         print(f"Planning {rows} rows of step {step:,} over {records:,} records: {seconds * 1e6:.0f} microseconds")
 

@@ -55,5 +55,5 @@ def few_processes():
     """Tests that want worker processes ask for them, and all see two cores."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "sched_getaffinity", lambda pid: {0, 1}, raising=False)
-        patch.setattr("jaxinput.loading.stream._LONG_STREAM", float("inf"))
+        patch.setattr("jaxinput.loading.prefetch.stream._LONG_STREAM", float("inf"))
         yield

@@ -5,7 +5,7 @@ import json
 import jax
 import numpy as np
 
-from jaxinput.loading.lane import Lane
+from jaxinput.loading.pipeline import ThreadState
 
 
 def to_numpy(batch):
@@ -31,13 +31,14 @@ def fits(batch, spec):
 
 def built_by_hosts(loader, step, hosts):
     """The host buffers of a step, put together from `hosts` that each build every `hosts`-th row."""
-    loader._learn(step)
-    schema, size = loader._batcher.schemas[loader._plan.bucket(step)], loader.global_batch_size
+    builder, size = loader.builder, loader.global_batch_size
+    builder.learn(step, loader.rows)
+    schema = builder.schemas[builder.variant(step)]
     whole = schema.views(np.zeros(schema.nbytes(size), np.uint8), size)
     for host in reversed(range(hosts)):
         rows = np.arange(host, size, hosts)
         part = schema.views(np.full(schema.nbytes(len(rows)), 0xAB + host, np.uint8), len(rows))
-        assert loader._batcher.fill(step, rows, part, 0, Lane()).error is None
+        assert builder.fill(step, rows, part, 0, ThreadState()).error is None
         for key in whole:
             whole[key][rows] = part[key]
     return whole

@@ -11,7 +11,7 @@ from jaxinput.checking.parallel import map_indices
 from jaxinput.checking.report import ClassCount, Finding, Report, Spread
 from jaxinput.checking.trial import Trial
 from jaxinput.errors import ConfigError, DataError
-from jaxinput.loading.ledger import MOST_SKIPPED_SHARE as MOST_SKIPPED
+from jaxinput.loading.outcomes import MAX_SKIPPED_SHARE as MOST_SKIPPED
 from jaxinput.progress import progress
 from jaxinput.recipes.base import Mode, Recipe, as_recipe
 from jaxinput.user_source import as_source

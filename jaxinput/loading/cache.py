@@ -20,8 +20,8 @@ import numpy as np
 from jaxinput import machine
 from jaxinput.errors import DataError
 from jaxinput.example import Example
-from jaxinput.loading.memory import SharedFile, shared_space
 from jaxinput.ops import codecs
+from jaxinput.parallel.shared_memory import SharedFile, shared_space
 from jaxinput.source import Source
 
 # The file: the bytes used, an offset per record (0 if absent), then entries of this header, a pickle and pixels.

@@ -1,17 +1,20 @@
 """The iterator that a training loop holds."""
 
+import logging
 import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from jaxinput.loading import state
-from jaxinput.loading.events import Events
-from jaxinput.loading.ledger import Ledger
-from jaxinput.loading.stream import Stream
+from jaxinput.loading.outcomes import Counters
+from jaxinput.loading.plan import Plan
+from jaxinput.loading.prefetch.stream import Stream
 from jaxinput.transforms.base import Batch
 
 if TYPE_CHECKING:
     from jaxinput.loading.loader import Loader
+
+_events = logging.getLogger("jaxinput.events")
 
 
 class LoaderIterator:
@@ -22,7 +25,7 @@ class LoaderIterator:
 
     def __init__(self, loader: "Loader") -> None:
         self._loader, self._step = loader, 0
-        self._ledger = Ledger(loader._warned)
+        self._counters = Counters(loader.builder.warned)
         self._running: tuple[Stream, Events, weakref.finalize] | None = None
         self._failure: Exception | None = None
         self._fake: Batch | None = None
@@ -36,7 +39,7 @@ class LoaderIterator:
     @property
     def counters(self) -> dict[str, int]:
         """How many repairs and skips of each kind this host's rows have had so far."""
-        return dict(self._ledger.counts)
+        return dict(self._counters.counts)
 
     def __iter__(self) -> Self:
         return self
@@ -91,13 +94,14 @@ class LoaderIterator:
             stream = loader._open_stream(self._step)
             self._running = (
                 stream,
-                Events(loader._plan, loader.mode, self._step),
+                Events(loader.builder.plan, loader.mode, self._step),
                 weakref.finalize(self, stream.close),
             )
         stream, events, _ = self._running
         batch, outcome = stream.next()
-        self._ledger.enter(outcome, len(loader._placement.rows))
-        batch = loader._delivered(self._step, batch)
+        self._counters.add(outcome, len(loader.devices.rows))
+        batch = loader.devices.deliver(loader.builder.variant(self._step), batch)
+        loader.delivered.append((loader.builder, self._step))
         events.delivered(self._step)
         return batch
 
@@ -111,3 +115,39 @@ class LoaderIterator:
             _, events, close = running
             close()
             events.stopped(self._step, status)
+
+
+class Events:
+    """The events of one stretch of iteration, which begins when this is made."""
+
+    def __init__(self, plan: Plan, mode: str, step: int) -> None:
+        self._plan, self._kind = plan, "run" if mode == "train" else mode
+        self._epoch: int | None = None  # The one that has started and not stopped.
+        self._log(f"{self._kind}_start", step, plan.examples_before(step))
+
+    def delivered(self, step: int) -> None:
+        if not self._plan.training:
+            return
+        size = self._plan.epoch_size
+        first, end = self._plan.examples_before(step), self._plan.examples_before(step + 1)
+        for epoch in range(first // size, (end - 1) // size + 1):
+            if epoch != self._epoch:
+                self._epoch = epoch
+                self._log("epoch_start", step, max(epoch * size, first), epoch=epoch)
+            if (epoch + 1) * size <= end:
+                self._log("epoch_stop", step + 1, (epoch + 1) * size, epoch=epoch)
+
+    def stopped(self, step: int, status: str) -> None:
+        self._log(f"{self._kind}_stop", step, self._plan.examples_before(step), status=status)
+
+    def _log(self, event: str, step: int, examples: int, **more: object) -> None:
+        plan = self._plan
+        fields = {
+            "step": step,
+            "examples": examples,
+            "epoch_size": plan.epoch_size,
+            "global_batch_size": plan.batch_size,
+            "seed": plan.seed,
+            **more,
+        }
+        _events.info("%s %s", event, fields, extra={"event": event, "fields": fields})

@@ -1,16 +1,24 @@
 """Takes records through a recipe's transforms."""
 
+import contextlib
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+import math
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
+from jaxinput import counters
 from jaxinput.errors import DataError, StorageError
 from jaxinput.example import Example
 from jaxinput.loading import seeds
-from jaxinput.loading.lane import READ, Lane
 from jaxinput.loading.plan import Plan
+from jaxinput.parallel.threads import ThreadPool
 from jaxinput.transforms.base import BatchStep, Combine, RandomMap, Transform
 from jaxinput.transforms.user import check_repeatable, is_users
+
+READ, WRITE = "read", "write"
+_Read = tuple[Example | Exception, counters.Tally]
 
 
 class Row(NamedTuple):
@@ -20,7 +28,86 @@ class Row(NamedTuple):
     row: int
     bucket: int
     attempt: int = 0  # How many records have failed in this row before.
-    probe: bool = False  # Run every transform, and try users' steps for hidden randomness.
+    probe: bool = False  # Run every transform, and try users' transforms for hidden randomness.
+
+
+class ThreadState:
+    """What one computing thread is doing, for stall reports and profiles, and how it waits for storage.
+
+    With a `gate`, the thread holds it except while it waits for storage. `readers` make several reads at once.
+    """
+
+    def __init__(
+        self,
+        gate: threading.Semaphore | None = None,
+        stop: threading.Event | None = None,
+        readers: ThreadPool | None = None,
+    ) -> None:
+        self._gate, self._stop, self._readers = gate, stop or threading.Event(), readers
+        self._fetched: dict[int, _Read] = {}
+        self.record: int | None = None
+        self.stage = READ
+        self.since = 0.0
+        self.seconds_per_row = math.inf  # Of late.
+
+    def holding(self, record: int, example: Example | None) -> Self:
+        """Lets the next `read` of `record` give `example`, if there is one."""
+        if example is not None:
+            self._fetched[record] = example, counters.Tally()
+        return self
+
+    def enter(self, stage: str) -> None:
+        self.stage = stage
+
+    def take(self, record: int | None) -> None:
+        if self._stop.is_set():
+            raise InterruptedError("The iterator was closed.")
+        self.record, self.since = record, time.monotonic()
+
+    def fetch(self, source: Any, records: Sequence[int]) -> None:
+        """Reads the records all at once for `read` to find, if there are readers."""
+        if self._readers is None or len(records) < 2:
+            return
+        self.enter(READ)
+        records, self._fetched = list(dict.fromkeys(records)), {}
+        with self._waiting():
+            self.take(records[0])
+            announced = source.announce(records)
+            futures = [] if announced else [self._readers.submit(_read, source, record) for record in records]
+            for number, record in enumerate(records):
+                self.take(record)
+                self._fetched[record] = _read(source, record) if announced else futures[number].result()
+
+    def read(self, source: Any, record: int) -> Example:
+        if record in self._fetched:
+            example, repairs = self._fetched.pop(record)
+            for kind, amount in repairs.counts.items():
+                counters.count(kind, repairs.messages[kind], amount)
+            if isinstance(example, Exception):
+                raise example
+            return example
+        if self._gate is None:
+            return source[record]
+        with self._waiting():
+            return source[record]
+
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        if self._gate:
+            self._gate.release()
+        try:
+            yield
+        finally:
+            if self._gate:
+                self._gate.acquire()
+
+
+def _read(source: Any, record: int) -> _Read:
+    with counters.collecting() as repairs:
+        try:
+            return source[record], repairs
+        except Exception as error:  # It is raised, or skipped, when its row is reached.
+            return error, repairs
 
 
 class Pipeline:
@@ -32,27 +119,40 @@ class Pipeline:
         bucket_fields: Sequence[Mapping[str, Any]],
     ) -> None:
         self.source, self.plan, self._bucket_fields = source, plan, bucket_fields
-        self._steps: list[tuple[Any, type | None]] = [
-            (step, _kind(step)) for step in transforms if not isinstance(step, BatchStep)
+        self._transforms: list[tuple[Any, type | None]] = [
+            (each, _kind(each)) for each in transforms if not isinstance(each, BatchStep)
         ]
-        self._stages = [READ, *(step.name for step, _ in self._steps)]
+        self._stages = [READ, *(each.name for each, _ in self._transforms)]
 
     @property
     def records_per_example(self) -> int:
         count = 1
-        for step, _ in self._steps:
-            count *= 1 + step.num_extra if isinstance(step, Combine) else 1
+        for transform, _ in self._transforms:
+            count *= 1 + transform.num_extra if isinstance(transform, Combine) else 1
         return count
 
-    def run(self, record: int, row: Row, lane: Lane, stop: int | None = None, path: tuple[object, ...] = ()) -> Example:
+    def locate(self, record: int | None) -> str:
+        """Names a record in a message, which a fault in the source's own `locate` must not replace."""
+        try:
+            return str(self.source.locate(record))
+        except Exception as error:
+            return f"record {record} (its locate raised {error!r})"
+
+    def run(
+        self, record: int, row: Row, thread: ThreadState, stop: int | None = None, path: tuple[object, ...] = ()
+    ) -> Example:
         """`run_all` for one record."""
-        (result,) = self.run_all([(record, row)], lane, stop, path)
+        (result,) = self.run_all([(record, row)], thread, stop, path)
         if isinstance(result, Exception):
             raise result
         return result
 
     def run_all(
-        self, jobs: Sequence[tuple[int, Row]], lane: Lane, stop: int | None = None, path: tuple[object, ...] = ()
+        self,
+        jobs: Sequence[tuple[int, Row]],
+        thread: ThreadState,
+        stop: int | None = None,
+        path: tuple[object, ...] = (),
     ) -> list[Example | Exception]:
         """Each (record, row) after the transforms before `stop`, or its error.
 
@@ -62,41 +162,46 @@ class Pipeline:
         """
         results: list[Any] = [None] * len(jobs)
         for number, name in enumerate(self._stages[: None if stop is None else stop + 1], -1):
-            lane.enter(name)
+            thread.enter(name)
             for at, (record, row) in enumerate(jobs):
                 if not isinstance(results[at], Exception):
-                    lane.take(record)
+                    thread.take(record)
                     try:
                         if number < 0:
-                            results[at] = {**lane.read(self.source, record), **self._bucket_fields[row.bucket]}
+                            results[at] = {**thread.read(self.source, record), **self._bucket_fields[row.bucket]}
                         else:
-                            results[at] = self._apply(number, results[at], row, lane, path)
+                            results[at] = self._apply(number, results[at], row, thread, path)
                     except Exception as error:
-                        results[at] = located(error, self.source.locate(record), name)
+                        results[at] = located(error, self.locate(record), name)
         return results
 
-    def _apply(self, number: int, example: Example, row: Row, lane: Lane, path: tuple[object, ...]) -> Example:
-        step, kind = self._steps[number]
-        if step.until_step is not None and self.plan.shuffle and row.step >= step.until_step and not row.probe:
+    def _apply(self, number: int, example: Example, row: Row, thread: ThreadState, path: tuple[object, ...]) -> Example:
+        transform, kind = self._transforms[number]
+        if (
+            transform.until_step is not None
+            and self.plan.training
+            and row.step >= transform.until_step
+            and not row.probe
+        ):
             return example
         if kind is None:
-            return step.map(example)
-        labels = (self.plan.seed, row.step * self.plan.batch_size + row.row, *path, step.name)
-        apply, more = step.combine if kind is Combine else step.random_map, []
+            return transform.map(example)
+        labels = (self.plan.seed, self.plan.position(row.step, row.row), *path, transform.name)
+        apply, more = transform.combine if kind is Combine else transform.random_map, []
         if kind is Combine:
-            more.append(functools.partial(self._extra, row, lane, number, (*path, step.name)))
-        if row.probe and not path and is_users(step):
-            check_repeatable(step.name, lambda trial: apply(example, seeds.generator(*labels, trial), *more))
+            more.append(functools.partial(self._extra, row, thread, number, (*path, transform.name)))
+        if row.probe and not path and is_users(transform):
+            check_repeatable(transform.name, lambda trial: apply(example, seeds.generator(*labels, trial), *more))
         return apply(example, seeds.generator(*labels), *more)
 
-    def _extra(self, row: Row, lane: Lane, stop: int, path: tuple[object, ...], number: int) -> Example:
+    def _extra(self, row: Row, thread: ThreadState, stop: int, path: tuple[object, ...], number: int) -> Example:
         record = self.plan.other(row.step, row.row, *path, number, row.attempt)
-        own, stage = lane.record, lane.stage
+        own, stage = thread.record, thread.stage
         try:
-            return self.run(record, row, lane, stop, (*path, number))
+            return self.run(record, row, thread, stop, (*path, number))
         finally:
-            lane.enter(stage)
-            lane.take(own)
+            thread.enter(stage)
+            thread.take(own)
 
 
 def located(error: Exception, where: str, stage: str) -> Exception:
@@ -104,12 +209,12 @@ def located(error: Exception, where: str, stage: str) -> Exception:
     if isinstance(error, DataError):
         return error.at(where)
     if isinstance(error, StopIteration):  # It would end the stream silently.
-        cause, error = error, RuntimeError("A step raised StopIteration.")
+        cause, error = error, RuntimeError("A transform raised StopIteration.")
         error.__cause__ = cause
     if not isinstance(error, StorageError) and not any("jaxinput stage" in n for n in getattr(error, "__notes__", ())):
         error.add_note(f"Raised in jaxinput stage {stage!r}, on {where}.")
     return error
 
 
-def _kind(step: Transform) -> type | None:
-    return Combine if isinstance(step, Combine) else RandomMap if isinstance(step, RandomMap) else None
+def _kind(transform: Transform) -> type | None:
+    return Combine if isinstance(transform, Combine) else RandomMap if isinstance(transform, RandomMap) else None

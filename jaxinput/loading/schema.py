@@ -38,6 +38,7 @@ class Schema:
         fields: What the host writes.
         expanded: The fields that travel in compact form, each with the function that rebuilds it.
         parts: The names in `fields` that only serve that rebuilding.
+        example_fields: Everything that the example had, by its name in a batch.
     """
 
     def __init__(
@@ -61,6 +62,7 @@ class Schema:
                 present = ", ".join(name for name in example if not name.startswith("_"))
                 raise ConfigError(f"keep= names {key!r}, but after the transforms the example has only: {present}.")
         wanted = {*matching(outputs, tuple(names.values())), *kept, "valid", "index"}
+        self.example_fields = list(names.values())
         self._outputs, self._seen = outputs, frozenset(example)
         for key, name in names.items():
             if name in wanted or key in wanted:
@@ -160,6 +162,13 @@ def _storable(name: str, value: Any) -> Any:
             "it out of the batch and look it up by the batch's `index`."
         )
     return narrow
+
+
+def aligned_bytes(size: int) -> np.ndarray:
+    """New memory that JAX's CPU backend takes without a copy."""
+    spare = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -spare.ctypes.data % _ALIGNMENT
+    return spare[start : start + size]
 
 
 def _aligned(size: int) -> int:

@@ -9,13 +9,13 @@ import time
 import jax
 
 from jaxinput import machine
-from jaxinput.loading.buffers import aligned_bytes
-from jaxinput.loading.lane import READ, WRITE, Lane
 from jaxinput.loading.loader import Loader
+from jaxinput.loading.pipeline import READ, WRITE, ThreadState
+from jaxinput.loading.schema import aligned_bytes
 from jaxinput.transforms.decode import Decode
 
 
-class _TimedLane(Lane):
+class _TimedThreadState(ThreadState):
     def __init__(self) -> None:
         super().__init__()
         self.cpu: dict[str, float] = collections.defaultdict(float)
@@ -51,31 +51,31 @@ class Profile:
 def profile(loader: Loader, seconds: float) -> Profile:
     """Builds whole steps in this thread for about `seconds`, timing each stage."""
     loader.batch_at(0)  # Compiles what needs it.
-    batcher, rows, lane = loader._batcher, loader._placement.rows, _TimedLane()
-    memory = aligned_bytes(max(schema.nbytes(len(rows)) for schema in batcher.schemas.values()))
+    builder, rows, thread = loader.builder, loader.devices.rows, _TimedThreadState()
+    memory = aligned_bytes(max(schema.nbytes(len(rows)) for schema in builder.schemas.values()))
     memory[:] = 0
     count, transfer, start = 0, 0.0, time.perf_counter()
     for step in itertools.count() if loader.num_steps is None else range(loader.num_steps):
         step = 0 if loader.recipe.use_fake_data else step
-        arrays = batcher.schemas[batcher.plan.bucket(step)].views(memory, len(rows))
-        lane.restart()
-        error = batcher.fill(step, rows, arrays, 0, lane).error
-        lane.enter(READ)
+        arrays = builder.schemas[builder.variant(step)].views(memory, len(rows))
+        thread.restart()
+        error = builder.fill(step, rows, arrays, 0, thread).error
+        thread.enter(READ)
         if error:
             raise error
         placing = time.perf_counter()
-        jax.block_until_ready(loader._delivered(step, loader._placement.place(arrays)))
+        jax.block_until_ready(loader.devices.deliver(builder.variant(step), loader.devices.send(arrays)))
         count, transfer = count + len(rows), transfer + time.perf_counter() - placing
         if time.perf_counter() - start >= seconds:
             break
-    cpu = {stage: total / count for stage, total in lane.cpu.items()}
-    wait = max(lane.read_wall / count - cpu[READ], 0.0)
+    cpu = {stage: total / count for stage, total in thread.cpu.items()}
+    wait = max(thread.read_wall / count - cpu[READ], 0.0)
     return Profile(cpu, wait, transfer / count, *diagnose(loader, cpu, wait, transfer / count))
 
 
 def diagnose(loader: Loader, cpu: dict[str, float], wait: float, transfer: float) -> tuple[str, str]:
     """The bottleneck and the way out, from the time that each resource needs per example on this host."""
-    sizing, options = loader._sizing(loader._options.num_workers), loader._options
+    sizing, options = loader._sizing(loader.options.num_workers), loader.options
     processes, cores = max(sizing.workers, 1), machine.usable_cores()
     reads, threads = (sizing.readers or sizing.threads) * processes, sizing.threads * processes
     computing = sum(cpu.values()) / min(threads, cores)
@@ -89,12 +89,12 @@ def diagnose(loader: Loader, cpu: dict[str, float], wait: float, transfer: float
     if stage == READ:
         filling = "The cache is still filling, or too small: see cache_bytes."
         return "storage", (filling if options.cache else 'Set cache="encoded", or run `jaxinput convert`.') + spare
-    if stage == WRITE and any(isinstance(step, Decode) and step.scaled for step in loader._transforms):
+    if stage == WRITE and any(isinstance(step, Decode) and step.scaled for step in loader.builder.transforms):
         return "decoding, which scaled_decoding moves into the write", "Store smaller pictures, or add cores." + spare
     if stage == WRITE:
         advice = "It is at its least; add cores." if options.compact else "Set compact=True to write fewer bytes."
         return "rendering into the batch", advice + spare
-    if any(isinstance(step, Decode) and step.name == stage for step in loader._transforms):
+    if any(isinstance(step, Decode) and step.name == stage for step in loader.builder.transforms):
         advice = 'Set cache="decoded", or scaled_decoding=True if the photographs are far larger than the output.'
         return "decoding", advice + spare
     advice = f"Make it cheaper, or drop it with recipe.remove({stage!r}). If it is plain Python, raise num_workers."

@@ -5,29 +5,28 @@ import functools
 import itertools
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from jaxinput import counters, machine, normalizers
+from jaxinput import counters, normalizers
 from jaxinput import transforms as t
-from jaxinput.errors import ConfigError, DataError
+from jaxinput.errors import DataError
 from jaxinput.example import require
 from jaxinput.normalizers import names
 from jaxinput.normalizers.base import DEFAULT_TIMEOUT, Coefficients
 from jaxinput.normalizers.fitted import Fitted, Fitting
 from jaxinput.ops.spectrogram import Array
+from jaxinput.parallel import parallel_map
 from jaxinput.progress import progress
 from jaxinput.recipes.base import Mode, Recipe, require_fields
 from jaxinput.settings import Positive, convert
 from jaxinput.source import Source
 from jaxinput.transforms.audio import SpectrogramFormat
-from jaxinput.transforms.base import Map, RandomMap, Transform
+from jaxinput.transforms.base import Transform
 from jaxinput.user_source import as_source
 
 OnError = Literal["raise", "skip"]
-_IN_FLIGHT = 32
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -107,14 +106,18 @@ class Spectrogram(SpectrogramFormat, Coefficients, Fitting, Recipe):
 
     def _unnormalised(self, source: Source, normalizer: Fitted, on_error: OnError) -> Iterator[np.ndarray]:
         """Batches of one spectrogram each."""
-        _require_audio(source)
-        steps = list(itertools.takewhile(lambda step: step.name != normalizer.name, self.transforms("train")))
+        # The builder takes recipes, so it cannot be imported before they are.
+        from jaxinput.loading.builder import Builder
+        from jaxinput.loading.options import BuilderOptions
 
+        _require_audio(source)
+        earlier = list(itertools.takewhile(lambda each: each.name != normalizer.name, self.transforms("train")))
+        builder = Builder(source, earlier, BuilderOptions(global_batch_size=len(source), shuffle=False))
         count, skipped = min(normalizer.normalizer_num_examples, len(source)), []
 
         def read(index: int) -> np.ndarray | None:
             try:
-                return _spectrogram(source, index, steps)
+                return np.asarray(require(builder.run(index, 0, index), "spectrogram", "A normalizer"))
             except DataError as error:
                 error.at(source.locate(index))
                 if on_error == "raise":
@@ -124,27 +127,12 @@ class Spectrogram(SpectrogramFormat, Coefficients, Fitting, Recipe):
                 return None
 
         indices = [k * len(source) // count for k in range(count)]
-        with ThreadPoolExecutor(min(machine.usable_cores(), _IN_FLIGHT)) as pool:
-            chunks = (pool.map(read, indices[start : start + _IN_FLIGHT]) for start in range(0, count, _IN_FLIGHT))
-            for found in progress(itertools.chain.from_iterable(chunks), label="Fitting", total=count):
-                if found is not None:
-                    yield found[None]
+        for found in progress(parallel_map(read, indices, remote=source.remote), label="Fitting", total=count):
+            if found is not None:
+                yield found[None]
         if 2 * len(skipped) > count:
             raise DataError(f"{len(skipped)} of the {count} records to fit on cannot be used, such as {skipped[0]}")
 
 
 def _require_audio(source: Source) -> None:
     require_fields(source, ["audio"], "Spectrogram", "Give it WAV files or NSynth records.")
-
-
-def _spectrogram(source: Source, index: int, steps: list[Transform]) -> np.ndarray:
-    example: Any = source[index]
-    rng = np.random.default_rng(index)
-    for step in steps:
-        if isinstance(step, RandomMap):
-            example = step.random_map(example, rng)
-        elif isinstance(step, Map):
-            example = step.map(example)
-        else:
-            raise ConfigError(f"The step {step.name!r} needs a loader. Fit the normalizer on a recipe without it.")
-    return np.asarray(require(example, "spectrogram", "A normalizer"))

@@ -36,7 +36,7 @@ def body(loader: Loader, batches: Sequence[Shown], fit: AnchorFit | None) -> Mar
         "records": f"{len(loader.source):,}",
         "mode": loader.mode,
         "global batch": f"{loader.global_batch_size:,}",
-        "seed": loader._plan.seed,
+        "seed": loader.builder.plan.seed,
     }
     header = tag(
         "header",

@@ -3,19 +3,16 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxinput import counters, machine
+from jaxinput import counters
 from jaxinput.errors import ConfigError, DataError
-from jaxinput.loading.buffers import aligned_bytes
-from jaxinput.loading.lane import Lane
-from jaxinput.loading.ledger import Ledger
 from jaxinput.loading.loader import Loader
-from jaxinput.loading.pipeline import Pipeline, Row
+from jaxinput.loading.outcomes import Counters
 from jaxinput.loading.plan import PADDING
+from jaxinput.parallel import parallel_map
 from jaxinput.transforms.base import Transform
 from jaxinput.transforms.copy_paste import CopyPaste
 from jaxinput.transforms.decode import Decode
@@ -26,7 +23,6 @@ from jaxinput.transforms.policies import AugMix, AutoAugment, GridMask, RandAugm
 Fields = dict[str, np.ndarray]
 
 _NEED_PIXELS = (AugMix, AutoAugment, CopyPaste, GridMask, RandAugment)
-_LAST_STEP = 2**40
 
 
 class Labelled(NamedTuple):
@@ -39,15 +35,17 @@ class Labelled(NamedTuple):
 
 def built_rows(loader: Loader, step: int, rows: Sequence[int]) -> Iterator[Fields]:
     """The bytes that a host writes for these rows, with compact fields expanded. One row is held at a time."""
-    if step >= (_LAST_STEP if loader.num_steps is None else loader.num_steps):
-        last = (loader.num_steps or _LAST_STEP) - 1
-        raise ConfigError(f"There is no step {step}: in {loader.mode} mode this loader has the steps 0 to {last}.")
+    builder, skips = loader.builder, Counters(loader.builder.warned)
+    if step >= builder.end:
+        raise ConfigError(
+            f"There is no step {step}: in {loader.mode} mode this loader has the steps 0 to {builder.end - 1}."
+        )
     step = 0 if loader.recipe.use_fake_data else step
-    loader._learn(step)
-    schema, ledger = loader._batcher.schemas[loader._plan.bucket(step)], Ledger(loader._warned)
+    builder.learn(step, np.array(rows, np.int64))
+    schema = builder.schemas[builder.variant(step)]
     for row in rows:
-        arrays = schema.views(aligned_bytes(schema.nbytes(1)), 1)
-        ledger.enter(loader._batcher.fill(step, np.array([row]), arrays, 0, Lane()), 1)
+        arrays, outcome = builder.build(step, np.array([row]))
+        skips.add(outcome, 1)
         expanded = {key: expand(arrays) for key, (_, expand) in schema.expanded.items()}
         yield {key: value[0] for key, value in (arrays | expanded).items()}
 
@@ -62,25 +60,24 @@ def sampled_boxes(loader: Loader, earlier: Sequence[Transform], count: int) -> l
         for step in earlier
         if not isinstance(step, _NEED_PIXELS)
     ]
-    plan = loader._plan
-    pipeline = Pipeline(loader.source, plan, steps, loader._batcher.pipeline._bucket_fields)
+    builder, plan = loader.builder, loader.builder.plan
     count = min(count, plan.epoch_size)
 
-    def places() -> Iterator[tuple[int, Row]]:
-        for step in range(_LAST_STEP if plan.num_steps is None else plan.num_steps):
+    def places() -> Iterator[tuple[int, int, int]]:
+        for step in itertools.count() if plan.num_steps is None else range(plan.num_steps):
             records = plan.records(step, np.arange(plan.batch_size)).tolist()
-            yield from ((each, Row(step, n, plan.bucket(step))) for n, each in enumerate(records) if each != PADDING)
+            yield from ((record, step, row) for row, record in enumerate(records) if record != PADDING)
 
-    def labelled(place: tuple[int, Row]) -> Labelled | None:
+    def labelled(place: tuple[int, int, int]) -> Labelled | None:
         try:
             with counters.collecting():
-                example = pipeline.run(*place, Lane())
+                example = builder.run(*place, steps)
                 return Labelled(image_of(example).size, boxes_of(example), np.asarray(example["classes"]))
         except DataError:
             return None
 
-    with ThreadPoolExecutor(32 if loader.source.remote else min(machine.usable_cores(), 4)) as pool:
-        found = [each for each in pool.map(labelled, itertools.islice(places(), count)) if each is not None]
+    results = parallel_map(labelled, itertools.islice(places(), count), remote=loader.source.remote)
+    found = [each for each in results if each is not None]
     if len(found) < count:
         counters.logger.warning(
             "The anchor fit leaves out %d unreadable examples of %d. `jaxinput check` lists them.",

@@ -146,3 +146,82 @@ def test_compact_padding_does_not_depend_on_the_first_example():
 def test_a_compact_d0_image_is_under_900_kilobytes(shapes):
     spec = jaxinput.Loader(shapes, recipes.EfficientDet(), global_batch_size=8, compact=True).element_spec
     assert sum(field.size * field.dtype.itemsize for field in spec.values()) / 8 < 900_000
+
+
+def dim(example):
+    return {**example, "image": example["image"] * np.float32(0.9)}
+
+
+def two_canvases(source, **options):
+    sizes = {"image_size": [128, 192], "short_side_image_size": 120, "long_side_max_image_size": 190}
+    recipe = jaxinput.load("mask_rcnn_short_long", data=source, global_batch_size=8, **sizes).recipe
+    return jaxinput.Loader(source, recipe.insert(dim, before="normalize"), global_batch_size=8, **options)
+
+
+def test_finish_tells_size_buckets_apart_when_the_images_stay_dense(shapes):
+    dense, compact = two_canvases(shapes), two_canvases(shapes, compact=True)
+    seen = set()
+    for step in range(3):
+        expected, small = dense.batch_at(step, local=True), compact.batch_at(step, local=True)
+        seen.add(expected["images"].shape)
+        for key, value in compact.finish(small).items():
+            assert_allclose(value, expected[key], rtol=0, atol=1e-2 if "mask" in key else 1e-5, err_msg=key)
+    assert len(seen) == 2
+    with pytest.raises(ConfigError, match="tell its size bucket"):
+        compact.finish({key: value for key, value in small.items() if key != "images"})
+
+
+@pytest.mark.parametrize(
+    ("mesh", "spec", "compact"), [(AUTO, P("data"), False), (EXPLICIT, P("data", "model"), True), (AUTO, P(), False)]
+)
+def test_microbatches_are_the_batch_reshaped(shapes, mesh, spec, compact):
+    options = {"global_batch_size": 24, "sharding": NamedSharding(mesh, spec), "compact": compact, "max_examples": 20}
+    flat, split = detector(shapes, options), detector(shapes, {**options, "microbatches": 3})
+    (batch,) = split
+    assert fits(batch, split.element_spec)
+    assert batch["images"].sharding.is_equivalent_to(NamedSharding(mesh, P(None, *spec)), 5)
+    expected = {
+        key: np.reshape(np.asarray(x), (3, 8, *x.shape[1:])) for key, x in flat.finish(flat.batch_at(0)).items()
+    }
+    assert_same(split.finish(batch), expected)
+    assert_same(split.batch_at(0, local=True), batch)
+
+
+@pytest.mark.parametrize("mesh", [AUTO, EXPLICIT])
+def test_microbatches_move_no_row_between_devices(shapes, mesh):
+    options = {"global_batch_size": 16, "sharding": NamedSharding(mesh, P("data")), "compact": True}
+    flat, split = (detector(shapes, {**options, "microbatches": count}, layout="HWCN") for count in (None, 2))
+    program = jax.jit(split.finish).lower(split.element_spec).compile().as_text()
+    assert "all-reduce" in program  # The mean, of one number.
+    assert not any(name in program for name in ("all-to-all", "all-gather", "collective-permute"))
+    images = np.asarray(flat.finish(flat.batch_at(0))["images"])
+    assert_array_equal(split.finish(split.batch_at(0))["images"], np.stack([images[..., :8], images[..., 8:]]))
+
+
+def test_microbatches_with_a_sharding_per_key(shapes):
+    shardings = {"images": NamedSharding(AUTO, P(("data", "model"))), "index": NamedSharding(AUTO, P("data"))}
+    loader = detector(shapes, {"sharding": shardings, "global_batch_size": 32, "microbatches": 2})
+    assert_same(loader.batch_at(1), loader.batch_at(1, local=True))
+    with pytest.raises(ConfigError, match=r"in each of 2 microbatches.*global_batch_size=16"):
+        detector(shapes, {"microbatches": 2})
+
+
+def test_numpy_batches_feed_pmap(shapes):
+    loader = detector(shapes, {"as_numpy": True, "max_steps": 2})
+    for step, batch in enumerate(loader):
+        assert all(type(value) is np.ndarray for value in batch.values())
+        assert {key: jax.ShapeDtypeStruct(x.shape, x.dtype) for key, x in batch.items()} == loader.element_spec
+        assert_same(batch, detector(shapes).batch_at(step))
+    assert_array_equal(jax.pmap(lambda index: index + 1)(batch["index"].reshape(8, 1))[:, 0], batch["index"] + 1)
+
+
+def test_an_output_that_nothing_produces_is_warned_of(shapes, caplog):
+    class Misspelt(recipes.RetinaNet):
+        def _outputs(self, mode):
+            return (*super()._outputs(mode), "clases")
+
+    jaxinput.Loader(shapes, recipes.RetinaNet(image_size=128), global_batch_size=8).batch_at(0, local=True)
+    assert not caplog.messages
+    jaxinput.Loader(shapes, Misspelt(image_size=128), global_batch_size=8).batch_at(0, local=True)
+    (message,) = caplog.messages
+    assert "nothing produces: 'clases'. Did you mean 'classes'?" in message

@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxinput.loading import seeds
-from jaxinput.loading.lists import make_lists
-from jaxinput.loading.plan import Plan
+from jaxinput.loading.plan import Plan, make_lists
 from jaxinput.ops import shuffling
 from jaxinput.user_source import as_source
 from tests.loading.numbered import Numbers
@@ -85,7 +84,7 @@ def test_buckets_never_mix_and_every_record_is_drawn_equally_often(assignment, b
     assert all((assignment[row] == plan.bucket(step)).all() for step, row in enumerate(rows))
     assert collections.Counter(rows.ravel().tolist()) == dict.fromkeys(kept.tolist(), batch_size)
 
-    plan = plan_of(len(assignment), batch_size, assignment, shuffle=False)
+    plan = plan_of(len(assignment), batch_size, assignment, training=False)
     rows = table(plan, range(plan.num_steps))
     assert rows[rows >= 0].tolist() == sorted(kept, key=assignment.__getitem__)
     assert all(set(assignment[row[row >= 0]]) == {plan.bucket(step)} for step, row in enumerate(rows))

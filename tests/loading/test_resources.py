@@ -23,8 +23,10 @@ from hypothesis import strategies as st
 
 import jaxinput
 from jaxinput import ConfigError, DataError, machine, recipes
-from jaxinput.loading import memory, staff, stream, transfer
-from jaxinput.loading.sizing import Sizing
+from jaxinput.loading import devices
+from jaxinput.loading.prefetch import staff, stream
+from jaxinput.loading.prefetch.sizing import Sizing
+from jaxinput.parallel import shared_memory as memory
 from tests.loading import numbered
 from tests.loading.numbered import Numbers, numbers, widen
 from tests.promises import assert_same
@@ -94,7 +96,7 @@ def test_killing_workers_twenty_times_changes_no_batch(caplog):
 
 
 def test_a_step_that_always_kills_its_worker_is_an_error(monkeypatch):
-    monkeypatch.setattr("jaxinput.loading.workers._MOST_TRIES", 2)
+    monkeypatch.setattr("jaxinput.loading.prefetch.workers._MOST_TRIES", 2)
 
     def crash(example):
         return os._exit(7) if example["x"] == 7 else example
@@ -179,14 +181,18 @@ def test_too_little_shared_memory_is_found_at_the_start(monkeypatch, caplog):
     assert re.search(f"threads only.*{message}", caplog.text)
 
 
-def test_transfers_take_the_short_way_and_survive_without_it(monkeypatch):
+def test_transfers_take_the_private_way_on_tested_releases_only(monkeypatch):
     loader = numbers(steps=[widen])
     expected = loader.batch_at(0)
     with monkeypatch.context() as patch:
         patch.delattr(jax, "device_put")
         assert_same(loader.batch_at(0), expected)
-    monkeypatch.setattr(transfer, "_PRIVATE", "jax._src.gone")
-    assert_same(loader.batch_at(0), expected)
+    monkeypatch.setattr(devices, "_TESTED_JAX", set())
+    untested = numbers(steps=[widen])
+    assert_same(untested.batch_at(0), expected)
+    monkeypatch.delattr(jax, "device_put")
+    with pytest.raises(AttributeError, match="device_put"):
+        untested.batch_at(0)
 
 
 SCRIPT = """
@@ -231,7 +237,7 @@ def test_a_script_needs_no_main_guard_and_exits_silently_with_an_open_iterator(t
 def test_a_read_that_never_returns_does_not_keep_the_program_from_exiting():
     program = """
 import threading, jaxinput
-from jaxinput.loading import stream
+from jaxinput.loading.prefetch import stream
 stream._PATIENCE = 0.1
 step = lambda e: threading.Event().wait() if e["x"] == 9 else e
 batches = iter(jaxinput.Loader([{"x": x} for x in range(16)], [step], global_batch_size=8, mode="eval"))
@@ -290,7 +296,7 @@ def test_the_cache_changes_no_batch_and_spares_reads(shapes, tmp_path, options, 
     (tmp_path / "reads").write_text("")
     assert_same(loader.batch_at(1), batches[1])
     assert ((tmp_path / "reads").read_text() == "") == fits
-    assert os.fstat(loader._cache.file.descriptor).st_blocks * 512 < options.get("cache_bytes", 10**7) + 4096
+    assert os.fstat(loader.builder.cache.file.descriptor).st_blocks * 512 < options.get("cache_bytes", 10**7) + 4096
 
 
 def test_a_decoded_cache_that_would_change_pixels_is_refused(shapes):

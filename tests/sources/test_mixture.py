@@ -43,7 +43,7 @@ SETUPS = pytest.mark.parametrize(
 
 def draws(source, recipe, steps=3000, **options):
     """How often the plan of a real loader draws each record."""
-    plan = Loader(source, recipe, global_batch_size=8, **options)._plan
+    plan = Loader(source, recipe, global_batch_size=8, **options).builder.plan
     records = np.concatenate([plan.records(step, np.arange(8)) for step in range(steps)])
     return np.bincount(records, minlength=len(source)) / len(records)
 

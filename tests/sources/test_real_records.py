@@ -181,7 +181,7 @@ def test_one_percent_of_corrupt_records_is_named_and_skipped_alike_on_any_host_c
     for mode in ("train", "eval"):
         loader = jaxinput.Loader(source, recipe, global_batch_size=8, mode=mode, on_error="skip", max_examples=335)
         assert loader.num_steps == 42
-        planned = np.array([loader._plan.records(step, np.arange(8)) for step in range(42)])
+        planned = np.array([loader.builder.plan.records(step, np.arange(8)) for step in range(42)])
         steps = np.flatnonzero(np.isin(planned, corrupt).any(axis=1)).tolist()
         assert steps
         for step in steps:

@@ -8,8 +8,6 @@ from hypothesis import strategies as st
 import jaxinput
 from jaxinput import ConfigError, DataError, Loader
 from jaxinput import transforms as t
-from jaxinput.loading.lane import Lane
-from jaxinput.loading.pipeline import Row
 from jaxinput.ops import compositing
 from jaxinput.ops.compositing import Tile, TiledImage, Tiles
 from jaxinput.ops.image import DeferredImage
@@ -39,8 +37,8 @@ def examples_after(name, source, recipe, steps):
     loader = Loader(source, recipe, global_batch_size=8)
     stop = [step.name for step in recipe.transforms("train")].index(name) + 1
     for step in range(steps):
-        for row, record in enumerate(loader._plan.records(step, np.arange(8)).tolist()):
-            yield loader._batcher.pipeline.run(record, Row(step, row, loader._plan.bucket(step)), Lane(), stop)
+        for row, record in enumerate(loader.builder.plan.records(step, np.arange(8)).tolist()):
+            yield loader.builder.run(record, step, row, recipe.transforms("train")[:stop])
 
 
 def coloured(image, kind):
@@ -190,7 +188,7 @@ def test_an_unreadable_extra_record_is_named_or_skipped(shapes):
         return Loader(Damaged(shapes, bad), recipe, global_batch_size=8, **options)
 
     good = make(None)
-    bad = good._plan.other(0, 3, "mosaic", 1, 0)
+    bad = good.builder.plan.other(0, 3, "mosaic", 1, 0)
     assert bad not in good.batch_at(0, local=True)["index"]
     with pytest.raises(DataError, match=f"^record {bad}: "):
         make(bad).batch_at(0, local=True)

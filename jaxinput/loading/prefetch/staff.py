@@ -9,13 +9,15 @@ import numpy as np
 from jaxinput import machine
 from jaxinput.counters import logger
 from jaxinput.errors import ConfigError
-from jaxinput.loading.batcher import Batcher, Outcome
-from jaxinput.loading.buffers import Buffers
-from jaxinput.loading.crew import Crew, Staffing, Unit
-from jaxinput.loading.memory import SharedFile
-from jaxinput.loading.sizing import MOST_THREADS, Sizing
-from jaxinput.loading.worker_main import Job
-from jaxinput.loading.workers import Workers
+from jaxinput.loading.builder import Builder
+from jaxinput.loading.outcomes import Outcome
+from jaxinput.loading.pipeline import ThreadState
+from jaxinput.loading.prefetch.buffers import Buffers
+from jaxinput.loading.prefetch.crew import Crew, Staffing, Unit
+from jaxinput.loading.prefetch.sizing import MOST_THREADS, Sizing
+from jaxinput.loading.prefetch.worker_main import Job
+from jaxinput.loading.prefetch.workers import Workers
+from jaxinput.parallel.shared_memory import SharedFile
 
 
 class Staff:
@@ -25,15 +27,15 @@ class Staff:
     """
 
     def __init__(
-        self, batcher: Batcher, rows: np.ndarray, buffers: Buffers, sizing: Sizing, inherited: Sequence[int]
+        self, builder: Builder, rows: np.ndarray, buffers: Buffers, sizing: Sizing, inherited: Sequence[int]
     ) -> None:
         """`inherited` are descriptors that workers need."""
-        self._batcher, self._rows, self._buffers = batcher, rows, buffers
+        self._builder, self._rows, self._buffers = builder, rows, buffers
         self._sizing, self._inherited = sizing, inherited
         processes = max(sizing.workers, 1)
         threads = min(sizing.threads * processes, MOST_THREADS) if sizing.workers else sizing.threads
         staffing = Staffing(sizing.lanes * processes, threads, sizing.readers * processes)
-        self._threads = Crew(batcher, rows, buffers.memory, buffers.stride, staffing)
+        self._threads = Crew(builder, rows, buffers.memory, buffers.stride, staffing)
         self._workers: Workers | None = None
         self._active: Crew | Workers = self._threads
         self.settled = not sizing.workers
@@ -72,8 +74,8 @@ class Staff:
     def _job(self, step: int) -> bytes:
         sizing, buffers = self._sizing, self._buffers
         staffing = Staffing(sizing.lanes, sizing.threads, sizing.readers)
-        sample = self._batcher.sample(step, self._rows)
-        job = Job(self._batcher, self._rows, cast(SharedFile, buffers.file), buffers.stride, staffing, step, sample)
+        sample = self._builder.sample(step, self._rows, ThreadState())
+        job = Job(self._builder, self._rows, cast(SharedFile, buffers.file), buffers.stride, staffing, step, sample)
         try:
             return cloudpickle.dumps(job)
         except Exception as error:

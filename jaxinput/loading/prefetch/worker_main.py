@@ -16,19 +16,21 @@ import cloudpickle
 import numpy as np
 
 from jaxinput.errors import ConfigError, DataError
-from jaxinput.loading.batcher import Batcher, Outcome
-from jaxinput.loading.crew import Crew, Staffing, Unit
-from jaxinput.loading.memory import SharedFile
+from jaxinput.loading.builder import Builder
+from jaxinput.loading.outcomes import Outcome
+from jaxinput.loading.pipeline import ThreadState
+from jaxinput.loading.prefetch.crew import Crew, Staffing, Unit
+from jaxinput.parallel.shared_memory import SharedFile
 
 
 class Job(NamedTuple):
-    batcher: Batcher
+    builder: Builder
     rows: np.ndarray
     file: SharedFile
     stride: int
     staffing: Staffing
     step: int
-    sample: str  # What `batcher.sample` gives for `step` in the parent.
+    sample: str  # What `builder.sample` gives for `step` in the parent.
 
 
 def main(parent: int, job: int, control: int, *lanes: int) -> None:
@@ -57,12 +59,12 @@ def _load(descriptor: int) -> Crew:
     except Exception as error:
         message = f"A worker process could not load the source or a step ({error!r}). num_workers=0 needs no workers."
         raise ConfigError(message) from error
-    if job.sample and job.batcher.sample(job.step, job.rows) not in ("", job.sample):
+    if job.sample and job.builder.sample(job.step, job.rows, ThreadState()) not in ("", job.sample):
         raise ConfigError(
             "A worker process builds other rows than this process does. Does the source or a step read a module's "
             "variable that the program has changed? Workers import modules afresh: pass the value as an argument."
         )
-    return Crew(job.batcher, job.rows, job.file.map(), job.stride, job.staffing)
+    return Crew(job.builder, job.rows, job.file.map(), job.stride, job.staffing)
 
 
 def _serve(connection: Connection, run: Callable[[Unit], Outcome]) -> None:

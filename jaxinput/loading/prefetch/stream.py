@@ -12,11 +12,12 @@ import grain
 import numpy as np
 
 from jaxinput.counters import logger
-from jaxinput.loading.batcher import Batcher, Outcome
-from jaxinput.loading.buffers import Buffers
-from jaxinput.loading.crew import Unit
-from jaxinput.loading.sizing import Sizing
-from jaxinput.loading.staff import Staff
+from jaxinput.loading.builder import Builder
+from jaxinput.loading.outcomes import Outcome
+from jaxinput.loading.prefetch.buffers import Buffers
+from jaxinput.loading.prefetch.crew import Unit
+from jaxinput.loading.prefetch.sizing import Sizing
+from jaxinput.loading.prefetch.staff import Staff
 from jaxinput.transforms.base import Batch
 
 _LONG_STREAM = 1.0  # Seconds after which workers are worth the time that they take to start.
@@ -29,7 +30,7 @@ class Stream:
 
     def __init__(
         self,
-        batcher: Batcher,
+        builder: Builder,
         rows: np.ndarray,
         place: Callable[[dict[str, np.ndarray]], Batch],
         steps: range,
@@ -44,11 +45,11 @@ class Stream:
 
         `inherited` are descriptors that workers need, and `host` names this one in stall reports.
         """
-        self._batcher, self._rows, self._place = batcher, rows, place
+        self._builder, self._rows, self._place = builder, rows, place
         self._steps, self._next_step, self.sizing = steps, steps.start, sizing
-        size = max(schema.nbytes(max(len(rows), 1)) for schema in batcher.schemas.values())
+        size = max(schema.nbytes(max(len(rows), 1)) for schema in builder.schemas.values())
         self._buffers = Buffers(size, filling=sizing.filling, lendable=sizing.lendable, shared=sizing.workers > 0)
-        self.staff = Staff(batcher, rows, self._buffers, sizing, inherited)
+        self.staff = Staff(builder, rows, self._buffers, sizing, inherited)
         if eager and sizing.workers:
             self.staff.insist_on_workers(steps.start)
 
@@ -119,7 +120,7 @@ class Stream:
     def _placed(self, step: int) -> Batch:
         with self._lock:
             slot = self._slots.pop(step)
-        schema = self._batcher.schemas[self._batcher.plan.bucket(step)]
+        schema = self._builder.schemas[self._builder.variant(step)]
         return self._place(schema.views(self._buffers.lend(slot), len(self._rows)))
 
     def _keep(self, host: str, stall_seconds: float) -> None:

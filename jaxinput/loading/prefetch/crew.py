@@ -4,14 +4,15 @@ import contextlib
 import mmap
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxinput.loading.batcher import Batcher, Outcome
-from jaxinput.loading.buffers import slot_bytes
-from jaxinput.loading.lane import Lane
+from jaxinput.loading.builder import Builder
+from jaxinput.loading.outcomes import Outcome
+from jaxinput.loading.pipeline import ThreadState
+from jaxinput.loading.prefetch.buffers import slot_bytes
+from jaxinput.parallel.threads import ThreadPool
 
 
 class Unit(NamedTuple):
@@ -34,28 +35,28 @@ class Staffing(NamedTuple):
 class Crew:
     """Runs units in whichever threads call it."""
 
-    def __init__(self, batcher: Batcher, rows: np.ndarray, memory: mmap.mmap, stride: int, staffing: Staffing) -> None:
+    def __init__(self, builder: Builder, rows: np.ndarray, memory: mmap.mmap, stride: int, staffing: Staffing) -> None:
         _keep_freed_memory()
-        self._batcher, self._rows, self._memory, self._stride = batcher, rows, memory, stride
+        self._builder, self._rows, self._memory, self._stride = builder, rows, memory, stride
         self._gate = threading.Semaphore(staffing.threads) if staffing.lanes > staffing.threads else None
-        self._readers = ThreadPoolExecutor(staffing.readers, "jaxinput-reader") if staffing.readers else None
+        self._readers = ThreadPool(staffing.readers, "jaxinput-reader") if staffing.readers else None
         self._stop = threading.Event()
-        self._lanes: dict[int, Lane] = {}
-        self._views: dict[tuple[int, int], dict[str, np.ndarray]] = {}
+        self._lanes: dict[int, ThreadState] = {}
+        self._views: dict[object, dict[str, np.ndarray]] = {}
 
     def run(self, unit: Unit) -> Outcome:
-        lane = self._lanes.setdefault(threading.get_ident(), Lane(self._gate, self._stop, self._readers))
-        bucket = self._batcher.plan.bucket(unit.step)
+        lane = self._lanes.setdefault(threading.get_ident(), ThreadState(self._gate, self._stop, self._readers))
+        bucket = self._builder.variant(unit.step)
         if (unit.slot, bucket) not in self._views:
             memory = slot_bytes(self._memory, self._stride, unit.slot)
-            self._views[unit.slot, bucket] = self._batcher.schemas[bucket].views(memory, len(self._rows))
+            self._views[unit.slot, bucket] = self._builder.schemas[bucket].views(memory, len(self._rows))
         with self._gate or contextlib.nullcontext():
             rows = self._rows[unit.start : unit.stop]
-            return self._batcher.fill(unit.step, rows, self._views[unit.slot, bucket], unit.start, lane)
+            return self._builder.fill(unit.step, rows, self._views[unit.slot, bucket], unit.start, lane)
 
     def stalled(self, seconds: float) -> list[str]:
         """Describes each record that has been in hand for at least that long."""
-        now, locate = time.monotonic(), self._batcher.pipeline.source.locate
+        now, locate = time.monotonic(), self._builder.source.locate
         doings = [(lane.record, lane.stage, now - lane.since) for lane in list(self._lanes.values())]
         return [
             f"stage {stage!r} on {locate(record)}, for {age:.0f} s"
@@ -67,7 +68,7 @@ class Crew:
         """Makes running units end after the row in hand."""
         self._stop.set()
         if self._readers:
-            self._readers.shutdown(wait=False, cancel_futures=True)
+            self._readers.close()
 
 
 def _keep_freed_memory() -> None:

@@ -10,7 +10,8 @@ import weakref
 
 import numpy as np
 
-from jaxinput.loading.memory import SharedFile
+from jaxinput.loading.schema import aligned_bytes
+from jaxinput.parallel.shared_memory import SharedFile
 
 _HUGE_PAGE = 2 << 20
 
@@ -83,9 +84,3 @@ class Buffers:
 
 def slot_bytes(memory: mmap.mmap, stride: int, slot: int) -> np.ndarray:
     return np.frombuffer(memory, np.uint8, stride, slot * stride)
-
-
-def aligned_bytes(size: int) -> np.ndarray:
-    spare = np.empty(size + 64, np.uint8)
-    start = -spare.ctypes.data % 64
-    return spare[start : start + size]

@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from multiprocessing import Pipe
 
 from jaxinput.counters import logger
-from jaxinput.loading.batcher import Outcome
-from jaxinput.loading.crew import Unit
+from jaxinput.loading.outcomes import Outcome
+from jaxinput.loading.prefetch.crew import Unit
 from jaxinput.processes import start_worker
 
 _MOST_TRIES = 6
@@ -29,7 +29,7 @@ class _Process:
         theirs = [far.fileno() for _, far in pairs]
         self.control, *self.lanes = (near for near, _ in pairs)
         arguments = (os.getpid(), job, *theirs)
-        self.popen = start_worker("jaxinput.loading.worker_main", arguments, (job, *inherited, *theirs))
+        self.popen = start_worker("jaxinput.loading.prefetch.worker_main", arguments, (job, *inherited, *theirs))
         for _, far in pairs:
             far.close()
 

@@ -1,0 +1,418 @@
+"""Builds rows in NumPy from a source, a recipe and a plan. It knows no devices.
+
+It runs in any thread of any process, and gives the same bytes in each.
+"""
+
+import bisect
+import copy
+import dataclasses
+import functools
+import hashlib
+import inspect
+import itertools
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from jaxinput import counters
+from jaxinput.errors import ConfigError, DataError
+from jaxinput.example import Example
+from jaxinput.loading import seeds
+from jaxinput.loading.cache import Cache
+from jaxinput.loading.options import BuilderOptions, Canvas
+from jaxinput.loading.outcomes import Outcome
+from jaxinput.loading.pipeline import WRITE, Pipeline, Row, ThreadState, located
+from jaxinput.loading.plan import MAX_STEPS, PADDING, Plan, make_lists
+from jaxinput.loading.schema import Schema, ShapeError, aligned_bytes
+from jaxinput.parallel import parallel_map
+from jaxinput.recipes.base import Mode, Recipe, as_recipe
+from jaxinput.settings import unknown_name
+from jaxinput.source import Source
+from jaxinput.transforms.base import Transform
+from jaxinput.transforms.decode import Decode
+from jaxinput.transforms.user import Apply, is_users
+from jaxinput.transforms.values import matching
+from jaxinput.user_source import as_source
+
+_MAX_ATTEMPTS = 32
+_SAMPLED_ROWS = 4
+# After these, a substitute may come from any bucket, since a small one can be bad throughout.
+_OWN_BUCKET_ATTEMPTS = 4
+# Rows go through the stages together for about this long, which bounds the memory that their pixels take.
+_GROUP_SECONDS = 0.04
+_MIN_CAPACITY = 127  # The most boxes whose numbers fit one byte: room for transforms that add some, at no cost.
+
+
+class Variant(NamedTuple):
+    """What sets the shapes of a step's batch."""
+
+    bucket: int
+    canvas: Canvas | None  # From `canvas_sizes`.
+
+
+class _Prepared(NamedTuple):
+    """The recipe at one canvas size."""
+
+    transforms: list[Transform]
+    outputs: tuple[str, ...]
+    assignment: np.ndarray | None
+    bucket_fields: Sequence[Mapping[str, Any]]
+
+
+class Builder:
+    """
+    Attributes:
+        transforms: The recipe's list for this mode.
+        schemas: The fields of each variant, once `learn` has found them.
+        warned: The kinds of repair that have been logged.
+    """
+
+    def __init__(self, source: Any, recipe: Recipe | Sequence[Any], options: BuilderOptions) -> None:
+        self.source, self.recipe, self.options = as_source(source), as_recipe(recipe), options
+        if not 0 < len(self.source) < 2**31:
+            raise DataError(f"The source has {len(self.source):,} records. It needs at least one, and under 2**31.")
+        self._schedule, self._kept = options.canvas_schedule, self.recipe._kept()
+        canvases = dict.fromkeys(canvas for _, sizes in self._schedule for canvas in sizes) or [None]
+        prepared = {canvas: _prepare(self.source, self.recipe, options, canvas) for canvas in canvases}
+        self.transforms, self._outputs, assignment, _ = next(iter(prepared.values()))
+        if not all(np.array_equal(each.assignment, assignment) for each in prepared.values()):  # type: ignore[arg-type]
+            raise ConfigError("This recipe's size buckets depend on its image size, so it cannot take canvas_sizes.")
+        self._prepared = {canvas: each._replace(assignment=None) for canvas, each in prepared.items()}
+        self.cache = _make_cache(self.source, self.transforms, options)
+        self.schemas: dict[Variant, Schema] = {}
+        self.warned: set[str] = set()
+        self._lock = threading.Lock()
+        self._use(_make_plan(self.source, assignment, options))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What a worker needs for `fill`."""
+        return {name: value for name, value in self.__dict__.items() if name not in ("recipe", "_lock")}
+
+    def with_plan(self, plan: Plan) -> Self:
+        """The same builder on a plan that has the same buckets. The two share their schemas."""
+        builder = copy.copy(self)
+        builder.__dict__.update(self.__dict__)
+        builder._use(plan)
+        return builder
+
+    @property
+    def num_steps(self) -> int | None:
+        planned = None if self.recipe.use_fake_data else self.plan.num_steps
+        return min((count for count in (planned, self.options.max_steps) if count is not None), default=None)
+
+    @property
+    def end(self) -> int:
+        """The first step that does not exist."""
+        return MAX_STEPS if self.num_steps is None else min(self.num_steps, MAX_STEPS)
+
+    @property
+    def records_per_example(self) -> int:
+        return max(pipeline.records_per_example for pipeline in self._pipelines.values())
+
+    @functools.cached_property
+    def source_ids(self) -> np.ndarray | None:
+        """What the field `source_ids` holds for each record. None stands for the index, or for no such field."""
+        if not (self._with_ids and self.source.has_ids):
+            return None
+        ids = self.source.numeric_ids()
+        if ids is None:
+            counters.logger.warning(
+                "The dataset's ids are not all distinct 32-bit integers, so `source_ids` holds each record's index. "
+                "source.id_at(index) gives the exact id."
+            )
+        return ids
+
+    def canvas(self, step: int) -> Canvas | None:
+        """The size that `canvas_sizes` gives to `step`."""
+        if not self._schedule:
+            return None
+        _, sizes = self._schedule[bisect.bisect_right(self._schedule, step, key=lambda phase: phase[0]) - 1]
+        return sizes[seeds.key(self.plan.seed, "canvas", step) % len(sizes)]
+
+    def variant(self, step: int) -> Variant:
+        return Variant(self.plan.bucket(step), self.canvas(step))
+
+    def transforms_at(self, step: int) -> list[Transform]:
+        return self.transforms_of(self.variant(step))
+
+    def transforms_of(self, variant: Variant) -> list[Transform]:
+        return self._prepared[variant.canvas].transforms
+
+    def run(
+        self,
+        record: int,
+        step: int,
+        row: int,
+        transforms: Sequence[Transform] | None = None,
+        *,
+        example: Example | None = None,
+        bucket: int | None = None,
+    ) -> Example:
+        """`record` after `transforms`, with the draws and the further records that it gets at this step and row.
+
+        Args:
+            transforms: By default, the step's own.
+            example: The record, if it has been read already.
+            bucket: Take this bucket's fields in place of the step's. The record then counts as no substitute.
+        """
+        canvas = self.canvas(step)
+        pipeline = self._pipelines[canvas] if transforms is None else self._pipeline(canvas, transforms)
+        place = Row(step, row, self.plan.bucket(step) if bucket is None else bucket)
+        *earlier, last = [place] if bucket is not None else list(self._attempts_with(record, place)) or [place]
+        for attempt in earlier:
+            try:
+                return pipeline.run(record, attempt, ThreadState().holding(record, example))
+            except DataError:  # A record that goes with it was bad, and the same record was drawn again.
+                continue
+        return pipeline.run(record, last, ThreadState().holding(record, example))
+
+    def learn(self, step: int, rows: np.ndarray, thread: ThreadState | None = None) -> None:
+        """Fills `schemas` on first need, from one example of each variant.
+
+        Where it can, it takes one that this host needs for `step` anyway.
+        """
+        with self._lock:
+            if not self.schemas:
+                thread, step = thread or ThreadState(), step if step < self.end else 0
+                variants = itertools.starmap(Variant, itertools.product(self.plan.buckets, self._prepared))
+                try:
+                    self.schemas |= {variant: self._learn(variant, step, rows, thread) for variant in variants}
+                finally:
+                    thread.record = None
+                self._warn_of_missing_outputs()
+
+    def describe(self, example: Example, canvas: Canvas | None = None) -> Schema:
+        """The fields of a batch of examples like this one, which has passed the transforms."""
+        for key in matching(self._outputs + self._kept, tuple(example.keys() & {"valid", "index"})):
+            raise ConfigError(f"The examples have a field {key!r}, which is the loader's own in a batch. Rename it.")
+        transforms, outputs, _, _ = self._prepared[canvas]
+        capacity = (lambda: self._capacity) if self.options.compact else None
+        return Schema(self.with_own_fields(example, 0, None), outputs, self._kept, transforms, capacity)
+
+    def with_own_fields(self, example: Example, record: int, ids: np.ndarray | None) -> Example:
+        """The example with `valid`, `index` and, if the batch has it, `source_ids`."""
+        example = {**example, "valid": np.True_, "index": np.int32(record)}
+        if self._with_ids:
+            example["source_ids"] = example["index"] if ids is None else ids[record]
+        return example
+
+    def build(self, step: int, rows: np.ndarray) -> tuple[dict[str, np.ndarray], Outcome]:
+        """The global `rows` of `step` in new arrays, built by several threads. Call `learn` first."""
+        schema, outcome = self.schemas[self.variant(step)], Outcome()
+        arrays = schema.views(aligned_bytes(schema.nbytes(len(rows))), len(rows))
+
+        def fill(at: int) -> Outcome:
+            return self.fill(step, rows[at : at + 1], arrays, at, ThreadState())
+
+        for part in parallel_map(fill, range(len(rows)), remote=self.source.remote):
+            outcome.merge(part)
+        return arrays, outcome
+
+    def fill(
+        self, step: int, rows: np.ndarray, out: Mapping[str, np.ndarray], first: int, thread: ThreadState
+    ) -> Outcome:
+        """Writes the global `rows` of `step` into `out`, from its row `first` on. An error is returned, not raised."""
+        outcome, jobs, places = Outcome(), [], []
+        try:
+            variant, records = self.variant(step), self.plan.records(step, rows).tolist()
+            schema, pipeline = self.schemas[variant], self._pipelines[variant.canvas]
+            for at, (row, record) in enumerate(zip(rows.tolist(), records, strict=True), first):
+                if record == PADDING:
+                    schema.write_padding(out, at)
+                else:
+                    jobs.append((record, Row(step, row, variant.bucket)))
+                    places.append(at)
+            thread.fetch(pipeline.source, [record for record, _ in jobs])
+            with counters.collecting(lambda: pipeline.locate(thread.record)) as outcome.repairs:
+                while jobs:
+                    count, start = max(int(_GROUP_SECONDS / thread.seconds_per_row), 1), time.perf_counter()
+                    group, jobs, ats, places = jobs[:count], jobs[count:], places[:count], places[count:]
+                    for (record, row), at, result in zip(group, ats, pipeline.run_all(group, thread), strict=True):
+                        self._fill_row(variant, record, row, result, out, at, thread, outcome.skipped)
+                    thread.seconds_per_row = max((time.perf_counter() - start) / len(group), _GROUP_SECONDS / 16)
+        except Exception as error:
+            outcome.error = error
+        thread.record = None
+        return outcome
+
+    def sample(self, step: int, rows: np.ndarray, thread: ThreadState) -> str:
+        """A digest of the first few `rows`, by which two processes can tell that they build the same.
+
+        It is empty after an error, which tells nothing, and is reported at its own step.
+        """
+        rows, schema = rows[:_SAMPLED_ROWS], self.schemas[self.variant(step)]
+        memory = np.zeros(schema.nbytes(len(rows)), np.uint8)
+        error = self.fill(step, rows, schema.views(memory, len(rows)), 0, thread).error
+        return "" if error else hashlib.sha256(memory.data).hexdigest()
+
+    @functools.cached_property
+    def _with_ids(self) -> bool:
+        return "source_ids" in self._outputs + self._kept
+
+    @functools.cached_property
+    def _capacity(self) -> int:
+        return max(int(self.source.instance_counts().max()) * self.records_per_example, _MIN_CAPACITY)
+
+    def _warn_of_missing_outputs(self) -> None:
+        """Built-in recipes name fields that only some settings produce, and predicting needs no targets."""
+        if self.options.mode == "predict":
+            return
+        names = tuple({name for schema in self.schemas.values() for name in (*schema.fields, *schema.expanded)})
+        optional = _built_in_outputs(self.recipe, self.options.mode)
+        optional += tuple(key for each in self.transforms if not is_users(each) for key in each.outputs())
+        for pattern in self._outputs:
+            if pattern not in optional and not matching((pattern,), names):
+                made = next(iter(self.schemas.values())).example_fields
+                complaint = f"The outputs of {type(self.recipe).__name__} name a field that nothing produces:"
+                counters.logger.warning("%s", unknown_name(complaint, pattern, made))
+
+    def _use(self, plan: Plan) -> None:
+        self.plan = plan
+        self._pipelines = {canvas: self._pipeline(canvas, each.transforms) for canvas, each in self._prepared.items()}
+
+    def _pipeline(self, canvas: Canvas | None, transforms: Sequence[Transform]) -> Pipeline:
+        return Pipeline(self.cache or self.source, self.plan, transforms, self._prepared[canvas].bucket_fields)
+
+    def _substitute(self, row: Row) -> int:
+        any_bucket = row.attempt > _OWN_BUCKET_ATTEMPTS
+        return self.plan.other(row.step, row.row, "substitute", row.attempt, any_bucket=any_bucket)
+
+    def _attempts_with(self, record: int, row: Row) -> Iterator[Row]:
+        """The attempts at which `row` would take `record`."""
+        if self.plan.training and self.options.on_error == "skip":
+            if self.plan.records(row.step, np.array([row.row]))[0] == record:
+                yield row
+            attempts = (row._replace(attempt=attempt) for attempt in range(1, _MAX_ATTEMPTS + 1))
+            yield from (attempt for attempt in attempts if self._substitute(attempt) == record)
+
+    def _fill_row(
+        self,
+        variant: Variant,
+        record: int,
+        row: Row,
+        result: Example | Exception,
+        out: Mapping[str, np.ndarray],
+        at: int,
+        thread: ThreadState,
+        skipped: list[str],
+    ) -> None:
+        """Writes the record's `result`, or what takes its place if it is bad."""
+        schema, pipeline, failed = self.schemas[variant], self._pipelines[variant.canvas], set()
+        while True:
+            try:
+                if isinstance(result, Exception):
+                    raise result
+                return self._write(schema, pipeline, result, record, out, at, thread)
+            except DataError as error:
+                if self.options.on_error != "skip" or isinstance(error, ShapeError):
+                    raise
+                if row.attempt == _MAX_ATTEMPTS:
+                    advice = f"The {row.attempt} records tried before it failed too. Run `jaxinput check`."
+                    raise DataError(f"{error.cause} {advice}", error.where) from None
+                if record not in failed:
+                    failed.add(record)
+                    skipped.append(str(error))
+            if not self.plan.training:
+                return schema.write_padding(out, at)
+            row = row._replace(attempt=row.attempt + 1)
+            record = self._substitute(row)
+            (result,) = pipeline.run_all([(record, row)], thread)
+
+    def _write(
+        self,
+        schema: Schema,
+        pipeline: Pipeline,
+        example: Example,
+        record: int,
+        out: Mapping[str, np.ndarray],
+        at: int,
+        thread: ThreadState,
+    ) -> None:
+        thread.enter(WRITE)
+        thread.take(record)
+        try:
+            schema.write(self.with_own_fields(example, record, self.source_ids), out, at)
+        except Exception as error:
+            raise located(error, pipeline.locate(record), WRITE) from error.__cause__
+
+    def _learn(self, variant: Variant, step: int, rows: np.ndarray, thread: ThreadState) -> Schema:
+        plan, bucket, pipeline = self.plan, variant.bucket, self._pipelines[variant.canvas]
+        own = plan.records(step, rows[:_MAX_ATTEMPTS]).tolist() if bucket == plan.bucket(step) else []
+        records = [record for record in own if record != PADDING] + plan.members(bucket, _MAX_ATTEMPTS)
+        records += [record for other in plan.buckets if other != bucket for record in plan.members(other, 1)]
+        failures: list[DataError] = []
+        for record in records:
+            try:
+                with counters.collecting():
+                    example = pipeline.run(record, Row(step, 0, bucket, len(failures), probe=True), thread)
+                    schema = self.describe(example, variant.canvas)
+                    # Writing compiles any kernel that is not cached yet: once here, rather than once in each worker.
+                    out = schema.views(np.empty(schema.nbytes(1), np.uint8), 1)
+                    self._write(schema, pipeline, example, record, out, 0, thread)
+                return schema
+            except DataError as error:  # It is reported, or skipped, at its own step.
+                failures.append(error.at(pipeline.locate(record)))
+                if isinstance(error, ShapeError):
+                    raise
+        raise failures[0]
+
+
+def _prepare(source: Source, recipe: Recipe, options: BuilderOptions, canvas: Canvas | None) -> _Prepared:
+    """A recipe takes the canvas as its `image_size`. Without one, the examples start with it, as with buckets."""
+    if sized := canvas is not None and getattr(recipe, "image_size", None) is not None:
+        recipe = dataclasses.replace(recipe, image_size=canvas)  # type: ignore[call-arg]
+    transforms, outputs = recipe._prepared(source, options.mode)
+    assignment, fields = recipe._buckets(source, options.mode) or (None, [{}])
+    if canvas is not None and not sized:
+        if any(fields):
+            raise ConfigError("This recipe's size buckets choose the canvas. For canvas_sizes, give it an image_size.")
+        fields = [{"_canvas": canvas}] * len(fields)
+    return _Prepared(transforms, outputs, assignment, fields)
+
+
+def _built_in_outputs(recipe: Recipe, mode: Mode) -> tuple[str, ...]:
+    """The outputs of the built-in recipe that this one is, or derives from."""
+    kind = next(kind for kind in type(recipe).__mro__ if kind.__module__.startswith("jaxinput."))
+    if inspect.isabstract(kind):
+        return ()
+    plain: Recipe = object.__new__(kind)
+    vars(plain).update(vars(recipe))
+    return tuple(plain._outputs(mode))
+
+
+def _make_plan(source: Source, assignment: np.ndarray | None, options: BuilderOptions) -> Plan:
+    training = options.mode == "train"
+    if not training and options.max_examples and options.max_examples < len(source):
+        assignment = np.zeros(len(source), np.int8) if assignment is None else np.array(assignment, np.int64)
+        assignment[options.max_examples :] = -1
+    lists = make_lists(source, assignment, weighted=training, repeat_factor_threshold=options.repeat_factor_threshold)
+    parts = (options.locality or 1) if training else 1
+    return Plan(
+        lists,
+        batch_size=options.global_batch_size,
+        seed=options.seed,
+        training=training,
+        shuffle=options.shuffle is not False,
+        parts=parts,
+        microbatches=(options.microbatches or 1) if parts > 1 else 1,
+        num_epochs=options.num_epochs,
+        max_examples=options.max_examples,
+        drop_remainder=options.drop_remainder,
+    )
+
+
+def _make_cache(source: Source, transforms: Sequence[Transform], options: BuilderOptions) -> Cache | None:
+    if options.cache is None:
+        return None
+    decoders = [each for each in transforms if isinstance(each, Decode)]
+    early = itertools.takewhile(lambda each: not isinstance(each, Decode), transforms)
+    decoded = options.cache == "decoded" and bool(decoders)
+    if decoded and (decoders[0].scaled or any(isinstance(each, Apply) for each in early)):
+        raise ConfigError(
+            'cache="decoded" holds full-size pixels, and would change the batches of a recipe with scaled '
+            'decoding or with a transform before Decode. Use cache="encoded".'
+        )
+    return Cache(source, decoded=decoded, size=options.cache_bytes)
