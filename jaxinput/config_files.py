@@ -6,8 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
-
+from jaxinput import yaml_text
 from jaxinput.errors import MAX_CONFIG_BYTES, ConfigError
 from jaxinput.settings import unknown_name
 
@@ -41,19 +40,10 @@ def read_config(config: str | os.PathLike[str]) -> dict[str, Any]:
 
 def parse_yaml(text: str, where: object) -> Any:
     try:
-        value = YAML(typ="safe", pure=True).load(text)
-    except (YAMLError, ValueError, TypeError, RecursionError) as error:
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
-        line = f", line {mark.line + 1}" if mark else ""
-        raise ConfigError(f"{where}{line}: this is not valid YAML: {problem or str(error).splitlines()[0]}.") from None
-    pending, size = [value], 0
-    while pending:
-        item = pending.pop()
-        size += 1 + (len(item) if isinstance(item, str | bytes | list | tuple | dict) else 0)
-        if size > MAX_CONFIG_BYTES:
-            raise ConfigError(f"{where}: with its aliases expanded, this is past the limit of 1 MiB for a config.")
-        pending += [*item, *item.values()] if isinstance(item, dict) else item if isinstance(item, list | tuple) else []
-    return value
+        return yaml_text.parse(text, typed=True)
+    except yaml_text.YamlError as error:
+        line = f", line {error.line}" if error.line else ""
+        raise ConfigError(f"{where}{line}: this is {error}") from None
 
 
 def _find(name: str, folder: Path) -> Path:

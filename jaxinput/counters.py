@@ -6,7 +6,10 @@ import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping
 
+from jaxinput.errors import escape_arguments
+
 logger = logging.getLogger("jaxinput")
+logger.addFilter(escape_arguments)
 
 
 class Tally:

@@ -2,18 +2,19 @@
 
 import abc
 import functools
+import hashlib
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
 
-from jaxinput import counters, machine
+from jaxinput import counters
 from jaxinput.errors import DataError
 from jaxinput.example import Example
 from jaxinput.ops import boxes, codecs
+from jaxinput.parallel import parallel_map
 
 T = TypeVar("T")
 
@@ -83,6 +84,11 @@ class Source(abc.ABC):
         """Tells this data from other data, on any host and wherever the files have been moved."""
         return ""
 
+    @property
+    def fingerprint_v1(self) -> str | None:
+        """The fingerprint in iterator states of version 1; None if it can no longer be worked out."""
+        return self.fingerprint
+
     @functools.cached_property
     def fields(self) -> frozenset[str]:
         """The keys that the examples have."""
@@ -137,9 +143,12 @@ class Source(abc.ABC):
                 "does this once for all hosts; a source of your own can offer them as methods.",
                 size,
             )
-        with ThreadPoolExecutor(32 if self.remote else min(machine.usable_cores(), 8)) as pool:
-            chunks = (range(start, min(start + 4096, size)) for start in range(0, size, 4096))
-            return [value for chunk in chunks for value in pool.map(one, chunk)]
+        return list(parallel_map(one, range(size), remote=self.remote))
+
+
+def digest(*facts: object) -> str:
+    """A short hash of plain values, the same on every host."""
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:20]
 
 
 def numeric_ids(ids: Iterable[int | str]) -> np.ndarray | None:

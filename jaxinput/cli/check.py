@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import json
-import re
 import sys
 from collections.abc import Iterator
 
@@ -12,11 +11,10 @@ import click
 from jaxinput.checking.report import VERSION, Finding, Report, Spread
 from jaxinput.cli.config_options import ConfigChoice, config_options
 from jaxinput.cli.options import Data, data_options
-from jaxinput.errors import ConfigError, DataError
+from jaxinput.errors import ConfigError, DataError, printable
 
 _CASES_SHOWN = 5
 _CLASSES_SHOWN = 100
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 @click.command("check")
@@ -43,8 +41,7 @@ def command(
         click.echo(json.dumps(dataclasses.asdict(report)))
     else:
         for line in (*_statistics(report, everything), *_findings(report, everything), "", _verdict(report)):
-            # Names come from the data, and must not steer the terminal.
-            click.echo(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], line))
+            click.echo(printable(line))
     sys.exit(1 if report.would_fail else 0)
 
 

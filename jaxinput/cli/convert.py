@@ -5,7 +5,7 @@ import re
 import click
 
 from jaxinput.cli.options import Data, data_options
-from jaxinput.errors import ConfigError
+from jaxinput.errors import ConfigError, printable
 from jaxinput.sources import paths
 from jaxinput.sources.conversion import convert
 
@@ -54,7 +54,7 @@ def command(
     )
     click.echo(f"Wrote {result.written} of {result.num_shards} shards.")
     if result.records is None:
-        click.echo(f"Other parts have {result.missing} to go. The last to finish completes {output}.")
+        click.echo(f"Other parts have {result.missing} to go. The last to finish completes {printable(output)}.")
     else:
         left_out = f" ({len(source) - result.records} left out)" if result.records < len(source) else ""
-        click.echo(f"{output} is complete, with {result.records} records{left_out}.")
+        click.echo(f"{printable(output)} is complete, with {result.records} records{left_out}.")

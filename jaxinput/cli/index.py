@@ -3,6 +3,7 @@
 import click
 
 from jaxinput.cli.options import Data, data_options
+from jaxinput.errors import printable
 from jaxinput.sources.indexing import index_store
 
 
@@ -14,4 +15,4 @@ def command(data: Data) -> None:
     Give the same data options as training will.
     """
     for path in index_store.publish(data.open):
-        click.echo(f"Wrote {path}")
+        click.echo(printable(f"Wrote {path}"))

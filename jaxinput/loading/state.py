@@ -22,7 +22,7 @@ def describe(source: Source, recipe: Recipe, mode: Mode, settings: Mapping[str, 
     own = {step.name: step for step in recipe._own_transforms(mode)}
     steps = [step for step in recipe.transforms(mode) if not isinstance(step, BatchStep)]
     fingerprint = {
-        "data": source.fingerprint,
+        "data": source.fingerprint_v1 or source.fingerprint,
         "records": len(source),
         "mixture": source.mixture or None,
         "mode": mode,

@@ -8,7 +8,17 @@ from collections.abc import Iterator
 
 import numpy as np
 import simplejpeg
-from PIL import BmpImagePlugin, GifImagePlugin, Image, PngImagePlugin, TiffImagePlugin, WebPImagePlugin
+from PIL import (
+    AvifImagePlugin,
+    BmpImagePlugin,
+    GifImagePlugin,
+    Image,
+    Jpeg2KImagePlugin,
+    PngImagePlugin,
+    PpmImagePlugin,
+    TiffImagePlugin,
+    WebPImagePlugin,
+)
 from PIL.ImageFile import ImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 
@@ -19,13 +29,17 @@ _JPEG = b"\xff\xd8"
 # Opened by class, since `Image.open` would also try formats that run other programs.
 _FORMATS: dict[bytes, type[ImageFile]] = {
     _JPEG: JpegImageFile,
-    b"\x89PNG": PngImagePlugin.PngImageFile,
-    b"RIFF": WebPImagePlugin.WebPImageFile,
-    b"GIF8": GifImagePlugin.GifImageFile,
-    b"BM": BmpImagePlugin.BmpImageFile,
-    b"II": TiffImagePlugin.TiffImageFile,
-    b"MM": TiffImagePlugin.TiffImageFile,
+    rb"\x89PNG": PngImagePlugin.PngImageFile,
+    rb"RIFF....WEBP": WebPImagePlugin.WebPImageFile,
+    rb"GIF8[79]a": GifImagePlugin.GifImageFile,
+    rb"BM.{12}[\x0c-\x7c]\0\0\0": BmpImagePlugin.BmpImageFile,
+    rb"II[*+]\0|MM\0[*+]": TiffImagePlugin.TiffImageFile,
+    rb"....ftyp(?:....){0,8}avi[fs]": AvifImagePlugin.AvifImageFile,
+    rb"\xff\x4f\xff\x51|\0\0\0\x0cjP  ": Jpeg2KImagePlugin.Jpeg2KImageFile,
+    rb"P[1-6]\s+[#0-9]": PpmImagePlugin.PpmImageFile,
 }
+#: The formats that decode, for messages.
+FORMAT_NAMES = "JPEG, PNG, WebP, AVIF, GIF, BMP, TIFF, JPEG 2000 or PPM"
 _REPLACE = "Replace the image, or leave it out with on_error='skip'."
 
 _MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")
@@ -33,6 +47,11 @@ _APP0, _APP1, _START_OF_SCAN, _END_OF_IMAGE = 0xE0, 0xE1, 0xDA, 0xD9
 _SEQUENTIAL_FRAMES = (0xC0, 0xC1)
 _FRAMES = (*_SEQUENTIAL_FRAMES, 0xC2)
 _ORIENTATION_TAG = 0x0112
+
+
+def is_image(head: bytes) -> bool:
+    """Whether a file that starts with these 64 bytes is in a format that decodes."""
+    return _format_of(head) is not None
 
 
 def image_size(data: bytes, *, orientation: int = 1) -> tuple[int, int]:
@@ -52,7 +71,7 @@ def exif_orientation(data: bytes) -> int:
                 return _orientation_in(data[start + 10 : end])
             if marker in _FRAMES:
                 break
-    elif data[:4] in (b"\x89PNG", b"RIFF") and (b"eXIf" in data or b"EXIF" in data):
+    elif data[4:8] == b"ftyp" or (data[:4] in (b"\x89PNG", b"RIFF") and (b"eXIf" in data or b"EXIF" in data)):
         with contextlib.suppress(DataError), _opened(data) as image:
             return _orientation_in(image.info.get("exif", b"").removeprefix(b"Exif\0\0"))
     return 1
@@ -81,6 +100,14 @@ def decode_nonzero(data: bytes) -> np.ndarray:
         if values.ndim == 3:
             values = values[..., : 1 if image.mode in ("LA", "PA") else 3].max(axis=2)
         return (values != 0).view(np.uint8)
+
+
+def has_16_bits(data: bytes) -> bool:
+    """Whether the image has 16 bits a channel, of which `decode` keeps the upper 8."""
+    if data[:2] == _JPEG:
+        return False
+    with _opened(data) as image:
+        return _has_16_bits(image) or any(";16" in str(tile.args) for tile in image.tile if image.format != "BMP")
 
 
 def check_size(height: int, width: int) -> None:
@@ -177,12 +204,16 @@ def _orientation_in(exif: bytes) -> int:
     return 1
 
 
+def _format_of(data: bytes) -> type[ImageFile] | None:
+    return next((kind for start, kind in _FORMATS.items() if re.match(start, data, re.DOTALL)), None)
+
+
 @contextlib.contextmanager
 def _opened(data: bytes) -> Iterator[ImageFile]:
-    kind = next((kind for magic, kind in _FORMATS.items() if data[: len(magic)] == magic), None)
+    kind = _format_of(data)
     if kind is None:
         found = f"starts with {bytes(data[:24])!r}" if len(data) else "is empty"
-        raise DataError(f"The image is not a JPEG, PNG, WebP, GIF, BMP or TIFF: it {found}. {_REPLACE}")
+        raise DataError(f"The image is not a {FORMAT_NAMES}: it {found}. {_REPLACE}")
     try:
         with kind(io.BytesIO(data)) as image:
             check_size(image.height, image.width)
@@ -193,9 +224,13 @@ def _opened(data: bytes) -> Iterator[ImageFile]:
         raise DataError(f"The {kind.format} is truncated or damaged ({error}). {_REPLACE}") from error
 
 
+def _has_16_bits(image: ImageFile) -> bool:
+    return image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM")
+
+
 def _decode_with_pillow(data: bytes) -> np.ndarray:
     with _opened(_tidied(data) if data[:2] == _JPEG else data) as image:
-        if image.mode.startswith("I;16"):
+        if _has_16_bits(image):
             return np.repeat((np.asarray(image) >> 8).astype(np.uint8)[..., None], 3, axis=2)
         if image.mode in ("I", "F"):
             raise DataError("The image has signed or 32-bit pixels of unknown range. Save it with 8 or 16 bits.")

@@ -13,6 +13,7 @@ from jaxinput.ops import codecs
 # pycocotools takes 80 bytes for each pixel of a polygon's outline, wherever it lies, and never checks that
 # it got them.
 _MAX_OUTLINE = 2_000_000
+_MAX_EDGE = 128  # On average, in units of the image's height plus its width.
 _MAX_COORDINATE = 1e8
 _FIX = "Fix or remove the annotation's segmentation."
 
@@ -43,6 +44,11 @@ def decode_mask(encoded: Any, height: int, width: int) -> np.ndarray:
 def check_mask(encoded: Any, height: int, width: int) -> None:
     """Raises and counts what `decode_mask` would, without drawing polygons or RLE."""
     _checked(encoded, height, width)
+
+
+def longest_outline(points: int, height: int, width: int) -> int:
+    """The limit on the summed length of a mask's polygons, which is what drawing them costs."""
+    return min(_MAX_OUTLINE, _MAX_EDGE * points * (height + width))
 
 
 def bounds(segmentation: Any) -> tuple[float, float, float, float]:
@@ -76,7 +82,7 @@ def _checked(encoded: Any, height: int, width: int) -> np.ndarray | _Runs | list
     if isinstance(encoded, dict) and encoded:
         return _Runs(_runs(encoded, height, width))
     if encoded is None or isinstance(encoded, list | tuple | dict):
-        return _outlines(list(encoded or ()))
+        return _outlines(list(encoded or ()), height, width)
     raise DataError(f"A mask is {encoded!r:.40}, not polygons, RLE or an image file. {_FIX}")
 
 
@@ -118,10 +124,10 @@ def _unpacked(text: bytes) -> np.ndarray:
     return runs
 
 
-def _outlines(polygons: list[Any]) -> list[list[float]]:
+def _outlines(polygons: list[Any], height: int, width: int) -> list[list[float]]:
     if polygons and isinstance(polygons[0], int | float):  # One polygon, without the list around it.
         polygons = [polygons]
-    outlines = []
+    outlines, length = [], 0.0
     for polygon in polygons:
         points = _numbers(polygon, "polygon's coordinates")
         if not len(points):
@@ -131,9 +137,12 @@ def _outlines(polygons: list[Any]) -> list[list[float]]:
             continue
         if len(points) % 2:
             raise DataError(f"A polygon has an odd number of coordinates, {len(points)}. {_FIX}")
-        if np.abs(points).max() > _MAX_COORDINATE or np.abs(points[2:] - points[:-2]).sum() > _MAX_OUTLINE:
+        if np.abs(points).max() > _MAX_COORDINATE:
             raise DataError(f"A polygon is far larger than its image, or far outside it. {_FIX}")
+        length += np.abs(points[2:] - points[:-2]).sum()
         outlines.append(points.tolist())
+    if length > longest_outline(sum(map(len, outlines)) // 2, height, width):
+        raise DataError(f"The polygons of a mask are far larger than its image, or far outside it. {_FIX}")
     return outlines
 
 

@@ -21,7 +21,6 @@ Window = tuple[int, int, int, int]
 _PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 _GREY, _PALETTE = b"\x08\0\0\0\0", b"\x08\x03\0\0\0"  # 8 bits, not interlaced.
 _NONE, _SUB, _UP, _AVERAGE, _PAETH = range(5)
-_PLAIN_OUTLINE = 1_000_000  # Well under the length at which `decode_mask` refuses a polygon.
 
 
 class _Rle(msgspec.Struct):
@@ -122,12 +121,15 @@ def _rle_strings(encoded: Any, height: int, width: int) -> list[bytes] | None:
         return None
     if isinstance(value, _Rle):
         return [value.counts.encode(errors="replace")] if value.size == (height, width) else None
+    length = 0.0
     for polygon in value:
         if len(polygon) < 6 or len(polygon) % 2:
             return None
-        # The first test also catches NaN, which `max` and `min` may pass over.
-        if not (abs(sum(polygon)) < np.inf and (max(*polygon, 0) - min(*polygon, 0)) * len(polygon) < _PLAIN_OUTLINE):
+        if not abs(sum(polygon)) < np.inf:  # This also catches NaN, which `max` and `min` may pass over.
             return None
+        length += (max(*polygon, 0) - min(*polygon, 0)) * len(polygon)  # At least the true length.
+    if length > mask_codecs.longest_outline(sum(map(len, value)) // 2, height, width):
+        return None
     return [rle["counts"] for rle in coco_mask.frPyObjects(value, height, width)] if value else []
 
 

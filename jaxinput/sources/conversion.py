@@ -3,15 +3,15 @@
 import contextlib
 import dataclasses
 import os
-import tempfile
 import threading
 from collections.abc import Generator, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from jaxinput import machine
 from jaxinput.counters import logger
 from jaxinput.errors import ConfigError, DataError, StorageError
+from jaxinput.parallel import parallel_map
+from jaxinput.parallel.threads import JOIN_TIMEOUT_SECONDS, ThreadPool
 from jaxinput.progress import progress
 from jaxinput.source import Source
 from jaxinput.sources import paths
@@ -20,7 +20,7 @@ from jaxinput.sources.formats import converted
 from jaxinput.sources.formats.converted import MANIFEST_NAME, PLAN_NAME, Manifest, Plan
 from jaxinput.sources.formats.records.files import CONVERTED_PREFIX
 from jaxinput.sources.indexing import index_store
-from jaxinput.sources.indexing.cache_files import cache_folder
+from jaxinput.sources.indexing.cache_files import cache_folder, scratch_file
 from jaxinput.sources.storage import Storage, replacing
 
 _RECORDS_PER_SHARD = 2048
@@ -172,12 +172,14 @@ class _Writer:
     def write(self, numbers: list[int], num_threads: int) -> None:
         total = sum(len(self._indices(number)) for number in numbers)
         with progress(label="Converting", total=total, unit=" records") as bar:
-            pool = ThreadPoolExecutor(num_threads)
+            pool = ThreadPool(num_threads)
             try:
-                list(pool.map(lambda number: self._write_shard(number, bar), numbers))
+                for task in [pool.submit(self._write_shard, number, bar) for number in numbers]:
+                    task.result()
             finally:
                 self._stopped.set()
-                pool.shutdown(cancel_futures=True)
+                pool.close()
+                pool.join(JOIN_TIMEOUT_SECONDS)
 
     def _indices(self, number: int) -> range:
         size, count = self._plan.source_records, self._plan.num_shards
@@ -203,12 +205,10 @@ class _Writer:
                     writer.close()
 
     def _records(self, indices: range) -> Generator[bytes | None, None, None]:
-        if not self._source.remote:
+        if self._source.remote:
+            yield from parallel_map(self._record, indices, num_threads=_READS_IN_FLIGHT)
+        else:
             yield from map(self._record, indices)
-            return
-        with ThreadPoolExecutor(_READS_IN_FLIGHT) as pool:
-            for start in range(0, len(indices), 4 * _READS_IN_FLIGHT):
-                yield from pool.map(self._record, indices[start : start + 4 * _READS_IN_FLIGHT])
 
     def _record(self, index: int) -> bytes | None:
         try:
@@ -226,7 +226,7 @@ class _Writer:
             with replacing(path) as local:
                 yield local
             return
-        with tempfile.NamedTemporaryFile(dir=cache_folder(), suffix=".partial") as file:
+        with scratch_file(cache_folder()) as file:
             yield file.name
             self._storage.upload(file.name, path)
 

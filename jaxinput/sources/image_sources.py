@@ -77,6 +77,10 @@ class ImageFiles(Source):
         facts = (self.index.fingerprint, self._pipeline_ids.tolist(), self.exif, self.check_sizes)
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:20]
 
+    @property
+    def fingerprint_v1(self) -> None:
+        return None  # It took in the messages of that release.
+
     def numeric_ids(self) -> np.ndarray | None:
         return self.index["numeric_ids"] if "numeric_ids" in self.index else None  # noqa: SIM401
 

@@ -103,11 +103,12 @@ class Mixture(Source):
 
     @property
     def fingerprint(self) -> str:
-        facts = [
-            (source.fingerprint, len(source), sorted(classes.items()))
-            for source, classes in zip(self.sources, self.class_maps, strict=True)
-        ]
-        return hashlib.sha256(repr(facts).encode()).hexdigest()[:20]
+        return self._combined([source.fingerprint for source in self.sources])
+
+    @property
+    def fingerprint_v1(self) -> str | None:
+        parts = [source.fingerprint_v1 for source in self.sources]
+        return None if None in parts else self._combined(parts)
 
     def known_to_lack(self, field: str) -> bool:
         left_out = field not in self.fields and any(field in source.fields for source in self.sources)
@@ -136,6 +137,13 @@ class Mixture(Source):
             columns.append(np.stack([records + self._starts[dataset], classes]).astype(np.int32))
         records, classes = np.concatenate(columns, axis=1)
         return records, classes
+
+    def _combined(self, fingerprints: Sequence[str | None]) -> str:
+        facts = [
+            (fingerprint, len(source), sorted(classes.items()))
+            for fingerprint, source, classes in zip(fingerprints, self.sources, self.class_maps, strict=True)
+        ]
+        return hashlib.sha256(repr(facts).encode()).hexdigest()[:20]
 
     def _place(self, index: int) -> tuple[int, int]:
         dataset = bisect.bisect_right(self._starts, index) - 1

@@ -164,3 +164,21 @@ def test_a_mask_image_is_inside_wherever_it_is_not_zero():
     indexed.putpalette([255, 255, 255, 0, 0, 0, 0, 0, 0])
     for image in (values, values.astype(np.uint16), indexed, np.stack([0 * values, 0 * values, values], -1)):
         np.testing.assert_array_equal(codecs.decode_nonzero(encode(image, "PNG")), values != 0)
+
+
+@pytest.mark.parametrize(
+    ("format", "options"), [("AVIF", {"quality": 100}), ("JPEG2000", {}), ("JPEG2000", {"no_jp2": True}), ("PPM", {})]
+)
+def test_avif_jpeg_2000_and_ppm_decode(format, options):
+    pixels = np.broadcast_to(np.uint8([200, 100, 30]), (20, 40, 3))
+    data = encode(pixels.copy(), format, **options)
+    assert codecs.is_image(data[:64]) and codecs.image_size(data) == (20, 40)
+    np.testing.assert_allclose(codecs.decode(data), pixels, atol=2 * (format == "AVIF"))
+    with pytest.raises(DataError, match="truncated or damaged"):
+        codecs.decode(data[: len(data) * 3 // 4])
+
+
+def test_avif_has_an_orientation_and_a_grey_ppm_may_have_16_bits():
+    assert codecs.exif_orientation(encode(np.zeros((20, 40, 3), np.uint8), "AVIF", orientation=6)) == 6
+    data = b"P5 2 1 65535\n\x01\x00\xff\xff"
+    assert codecs.decode(data)[0, :, 0].tolist() == [1, 255] and codecs.has_16_bits(data)

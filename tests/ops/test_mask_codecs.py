@@ -10,6 +10,7 @@ from pycocotools import mask as coco_mask
 from jaxinput import counters
 from jaxinput.errors import DataError
 from jaxinput.ops.mask_codecs import bounds, decode_mask
+from jaxinput.ops.mask_windows import decode_window
 from tests.sources.loose_files import encode
 
 BLOCK = np.zeros((4, 6), np.uint8)
@@ -93,3 +94,12 @@ def test_any_value_gives_a_mask_or_a_data_error(encoded):
     except DataError:
         return
     assert mask.shape == (4, 6) and mask.dtype == np.uint8 and mask.max() <= 1
+
+
+@pytest.mark.parametrize(("size", "count", "reach"), [(32, 1, 400_000), (32, 100, 400_000), (4000, 100, 100_000)])
+def test_the_limit_on_outlines_is_on_their_sum_and_follows_the_image(size, count, reach):
+    polygons = [[0, 0, reach, 0, 0, 9]] * count
+    for decode in (decode_mask, lambda *arguments: decode_window(*arguments, (0, 0, 8, 8))):
+        with pytest.raises(DataError, match="far larger than its image"):
+            decode(polygons, size, size)
+    assert decode_mask([[0, 0, 99_999, 0, 0, 9]], 480, 640)[:8].all()

@@ -357,3 +357,21 @@ def test_opening_warns_of_scaled_pictures_and_of_labels_under_another_name(tmp_p
         file["images"], file[name], file["names"] = np.full((4, 2, 6, 6, 3), scale / 2), np.arange(4), [b"a", b"b"]
     jaxinput.open_source(tmp_path / "clips.h5")
     assert [warning in message for message in caplog.messages] == ([True] if warning else [])
+
+
+def test_a_file_that_is_edited_while_it_is_read_is_an_error(tmp_path):
+    path = write(tmp_path / "a.h5")
+    source = pickle.loads(pickle.dumps(open_source(path)))
+    path.chmod(0o600)
+    np.testing.assert_array_equal(source[1]["video"], CLIPS[1])
+    with h5py.File(path, "r+") as file:
+        file["images"][1] = 0
+    os.utime(path, (1, 1))
+    with pytest.raises(DataError, match=r"a.h5, record 1: The file has changed since it was opened"):
+        source[1]
+
+
+def test_the_fingerprint_covers_the_class_map(tmp_path):
+    path = write(tmp_path / "a.h5", {"images": CLIPS[:2], "labels": ["cat", "dog"]})
+    first, same, swapped = (open_source(path, class_names=names) for names in (None, ["cat", "dog"], ["dog", "cat"]))
+    assert first.fingerprint == same.fingerprint != swapped.fingerprint

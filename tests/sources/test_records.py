@@ -46,6 +46,7 @@ WRITERS = {
     "zlib": compressed(zlib.compress),
     "array_record": write_array_record,
     "zstd": array_record("group_size:1"),
+    "zstd with a large window": array_record("group_size:1,zstd,window_log:30"),
     "brotli": array_record("group_size:1,brotli:1"),
     "snappy": array_record("group_size:1,snappy"),
     "padded": array_record("group_size:1,pad_to_block_boundary:true"),

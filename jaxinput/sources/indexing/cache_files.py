@@ -6,10 +6,13 @@ import glob
 import os
 import sys
 import tempfile
+import uuid
 from collections.abc import Iterator
+from typing import BinaryIO
 
 from jaxinput.sources import paths
-from jaxinput.sources.storage import Storage
+
+_PARTIAL = ".partial"
 
 
 def cache_folder() -> str | None:
@@ -43,4 +46,42 @@ def remove_outdated(stem: str, current: str) -> None:
     """Removes what was cached under `stem` for earlier versions of the same data."""
     for path in glob.glob(f"{glob.escape(stem)}-*"):
         if path != current:
-            Storage().remove(path)
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
+
+
+@contextlib.contextmanager
+def scratch_file(folder: str | None) -> Iterator[BinaryIO]:
+    """A new file that is removed afterwards; or, if this process is killed, by the next one that asks for one."""
+    if folder is None:
+        folder = tempfile.gettempdir()
+    else:
+        _remove_abandoned(folder)
+    path = os.path.join(folder, f".{uuid.uuid4().hex}{_PARTIAL}")
+    try:
+        with open(path, "xb") as file:
+            with contextlib.suppress(OSError):
+                fcntl.flock(file, fcntl.LOCK_EX)
+            yield file
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+
+
+@contextlib.contextmanager
+def writing(path: str) -> Iterator[BinaryIO]:
+    """A file of the cache, which appears whole or not at all."""
+    with scratch_file(os.path.dirname(path)) as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+        os.replace(file.name, path)
+
+
+def _remove_abandoned(folder: str) -> None:
+    """A writer locks its file before the first byte, so one that has bytes and no lock has lost its writer."""
+    for path in glob.glob(f"{glob.escape(folder)}/.*{_PARTIAL}"):
+        with contextlib.suppress(OSError), open(path, "r+b") as file:
+            if os.fstat(file.fileno()).st_size:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                os.unlink(path)

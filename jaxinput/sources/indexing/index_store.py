@@ -9,6 +9,7 @@ header, and the columns, each starting at a multiple of 64 bytes.
 
 import contextlib
 import contextvars
+import glob
 import hashlib
 import json
 import math
@@ -25,8 +26,8 @@ from jaxinput.counters import logger
 from jaxinput.errors import DataError
 from jaxinput.source import Source
 from jaxinput.sources import paths
-from jaxinput.sources.indexing.cache_files import cache_folder, exclusively, remove_outdated
-from jaxinput.sources.storage import Entry, Storage, replacing
+from jaxinput.sources.indexing.cache_files import cache_folder, exclusively, remove_outdated, writing
+from jaxinput.sources.storage import Entry, Storage
 
 Columns = Mapping[str, np.ndarray]
 Builder = Callable[[], tuple[Columns, Mapping[str, Any]]]
@@ -63,6 +64,11 @@ class Index:
 
     def __contains__(self, name: str) -> bool:
         return name in self._columns
+
+    def checksum(self, *names: str) -> list[int]:
+        """Of the named columns that exist, or else of all. Unlike `fingerprint`, it leaves the metadata out."""
+        present = [self._columns[name] for name in names or self._columns if name in self._columns]
+        return [_checksum([column.reshape(-1).view(np.uint8)]) for column in present]
 
     def blob(self, name: str, row: int) -> bytes:
         """One value of a column made by `pack`."""
@@ -178,9 +184,9 @@ def _cached(stem: str, stamps: str, make: Callable[[], list[bytes | np.ndarray]]
             return index
         pieces = make()
         try:
-            remove_outdated(os.path.join(folder, stem), path)
-            with replacing(path) as partial, open(partial, "wb") as file:
+            with writing(path) as file:
                 file.writelines(piece if isinstance(piece, bytes) else piece.data for piece in pieces)
+            remove_outdated(os.path.join(folder, stem), path)
             return Index(_map(path), path)
         except OSError as error:
             logger.warning("Cannot cache the index in %s (%s). Set JAXINPUT_CACHE to another folder.", folder, error)
@@ -236,10 +242,12 @@ def _read_beside(storage: Storage, path: str) -> Index | None:
 
 
 def _reopen(path: str, fingerprint: str) -> Index:
-    with contextlib.suppress(OSError, ValueError, struct.error):
-        index = Index(_map(path), path)
-        if index.fingerprint == fingerprint:
-            return index
+    # Touching the data, as chmod does, makes the next program that opens it store the same index under a new name.
+    for candidate in (path, *glob.glob(f"{glob.escape(path.rpartition('-')[0])}-*.index")):
+        with contextlib.suppress(OSError, ValueError, struct.error):
+            index = Index(_map(candidate), candidate)
+            if index.fingerprint == fingerprint:
+                return index
     raise DataError("The index was removed or rebuilt while in use. Open the source again.", path)
 
 

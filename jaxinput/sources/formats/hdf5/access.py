@@ -3,8 +3,13 @@
 import contextlib
 import gc
 import io
-from collections.abc import Iterator
+import os
+import time
+import zlib
+from collections.abc import Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from jaxinput.errors import ConfigError, DataError, StorageError
 from jaxinput.sources import paths
@@ -12,6 +17,7 @@ from jaxinput.sources.storage import Entry, Storage
 
 REPACK = "Copy it into a new dataset with one record in each chunk, uncompressed or with compression='gzip'."
 _REMOTE_BUFFER = 1 << 16
+REMOTE_CHECK_SECONDS = 60.0
 
 
 def h5py() -> Any:
@@ -79,6 +85,31 @@ def dataset(root: Any, name: str) -> Any:
             f"{name!r} keeps its values in other files, which are not followed. Open those, or copy the values in."
         )
     return item
+
+
+class Versions:
+    """Notices that a file has been written since it was opened. Its records have no checksums that would."""
+
+    def __init__(self, storage: Storage, entries: Sequence[Entry]) -> None:
+        self._storage = storage
+        self._versions = np.array([self._version(entry.path, entry) for entry in entries], np.uint32)
+        self._checked_at = np.full(len(entries), time.time())
+
+    def check(self, file: int, path: str) -> None:
+        """A local file is looked at every time, and a remote one once in `REMOTE_CHECK_SECONDS`."""
+        if paths.is_remote(path) and time.time() - self._checked_at[file] < REMOTE_CHECK_SECONDS:
+            return
+        if self._version(path) != self._versions[file]:
+            raise DataError("The file has changed since it was opened. Restore it, or open the source again.")
+        self._checked_at[file] = time.time()
+
+    def _version(self, path: str, entry: Entry | None = None) -> int:
+        if not paths.is_remote(path):  # An entry's stamp would also change with the permissions.
+            with translated():
+                status = os.stat(path)
+            return zlib.crc32(f"{status.st_size}-{status.st_mtime_ns}".encode())
+        entry = entry or self._storage.stat(path)
+        return zlib.crc32(f"{entry.size}-{entry.stamp}".encode())
 
 
 class _RemoteFile(io.RawIOBase):

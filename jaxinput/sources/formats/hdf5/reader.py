@@ -5,7 +5,7 @@ import functools
 import math
 import operator
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from jaxinput.counters import logger
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.example import Example
 from jaxinput.settings import Natural, convert
-from jaxinput.source import Source
+from jaxinput.source import Source, digest
 from jaxinput.sources import paths
 from jaxinput.sources.discovery import classes, image_files, splits
 from jaxinput.sources.discovery.listing import Target
@@ -32,8 +32,15 @@ class Hdf5Source(Source):
     """Gives `video` or `image`, any `label`, and other named fields. An id is the position before `start` cuts."""
 
     def __init__(
-        self, index: index_store.Index, root: str, storage: Storage, span: range, class_map: classes.ClassMap
+        self,
+        index: index_store.Index,
+        root: str,
+        storage: Storage,
+        span: range,
+        class_map: classes.ClassMap,
+        entries: Sequence[Entry],
     ) -> None:
+        self._versions = access.Versions(storage, entries)
         self._index, self._root, self._storage, self._span, self._class_map = index, root, storage, span, class_map
         self._axes: str = index.metadata["axes"]
         self.class_names, self.remote = class_map.names, paths.is_remote(root)
@@ -51,6 +58,7 @@ class Hdf5Source(Source):
         for field in self._index.metadata["forms"]:
             value = self._stored(field, file, path, row)
             example[field] = self._picture(field, value) if field in naming.PICTURES else value
+        self._versions.check(file, path)
         if "labels" in self._index:
             label, names = self._index["labels"][self._span[index]], self._index.metadata["label_names"]
             example["label"] = self._class_map.convert([names[label]])[0] if names and label >= 0 else label
@@ -63,8 +71,14 @@ class Hdf5Source(Source):
         file, row = self._place(index)
         return f"{self._path(file)}, record {row}"
 
-    @property
+    @functools.cached_property
     def fingerprint(self) -> str:
+        facts = {key: value for key, value in self._index.metadata.items() if key != "notes"}
+        classes = sorted(self.class_names.items()), list(self._class_map.pipeline_ids.items())
+        return digest(self._index.checksum(), facts, classes, self._span.start, self._span.stop)
+
+    @property
+    def fingerprint_v1(self) -> str:
         return f"{self._index.fingerprint}[{self._span.start}:{self._span.stop}]"
 
     def image_sizes(self) -> np.ndarray:
@@ -196,7 +210,7 @@ def open(
         )
     declared = {name: name for name in index.metadata["label_names"]}
     class_map = classes.resolve(declared, where=target.name, class_names=class_names, first=0)
-    source = Hdf5Source(index, root, target.storage, span, class_map)
+    source = Hdf5Source(index, root, target.storage, span, class_map, entries)
     if source.holds_fractions():
         logger.warning(
             "%s: The first picture's values are at most 1, but the recipes' mean_rgb and stddev_rgb are for 0..255 by "

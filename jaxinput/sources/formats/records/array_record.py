@@ -26,8 +26,18 @@ _CHUNK_HEADER = struct.Struct("<8xQ8xQQ")
 _FIRST_CHUNK = 64
 _NO_CHECKSUM = -1
 _ONE_PLAIN_RECORD = 1 << 8 | ord("r")
+_MAX_WINDOW_LOG = 27  # The largest window that zstd's streaming decoder takes.
+
+
+def _decompress_zstd(stream: Any, record: Any) -> int:
+    """A frame may declare a larger window than the decoder takes, but needs none larger than its record."""
+    if not stream[4] & 0x20 and stream[5] > (largest := (_MAX_WINDOW_LOG - 10) << 3):
+        stream = b"".join((stream[:5], bytes([largest]), stream[6:]))
+    return cramjam.zstd.decompress_into(stream, record)
+
+
 _DECOMPRESSORS: dict[int, Callable[[Any, Any], int]] = {
-    ord("z"): cramjam.zstd.decompress_into,
+    ord("z"): _decompress_zstd,
     ord("b"): cramjam.brotli.decompress_into,
     ord("s"): cramjam.snappy.decompress_raw_into,
 }
@@ -38,7 +48,7 @@ def starts_file(head: bytes) -> bool:
 
 
 def chunk_spans(local: str) -> list[tuple[int, int]] | None:
-    """Each record's offset and length; None if records share chunks, or the headers do not add up."""
+    """Each record's offset and length; None where only the array_record library can read the records."""
     with _reader(local) as reader, open(local, "rb", buffering=0) as file:
         spans, start, size = [], _FIRST_CHUNK, os.fstat(file.fileno()).st_size
         for _ in range(reader.num_records()):
@@ -47,6 +57,8 @@ def chunk_spans(local: str) -> list[tuple[int, int]] | None:
             if kind != _ONE_PLAIN_RECORD or end > size:
                 return None
             tfrecord.check_length(decoded_size)
+            if decoded_size > 1 << _MAX_WINDOW_LOG and decoded_size > data_size:
+                return None
             spans.append((start, end - start))
             start = end
         return spans if _chunk_header(file, start)[1] & 0xFF == ord("r") else None  # The footer comes next.

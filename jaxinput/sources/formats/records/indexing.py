@@ -10,7 +10,6 @@ import dataclasses
 import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ import numpy as np
 from jaxinput import machine
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.ops import boxes
+from jaxinput.parallel.threads import JOIN_TIMEOUT_SECONDS, ThreadPool
 from jaxinput.progress import progress
 from jaxinput.source import numeric_ids
 from jaxinput.sources import paths
@@ -157,12 +157,13 @@ def _build(
 
     threads = 16 if paths.is_remote(entries[0].path) else min(machine.usable_cores(), 4)
     with progress(label="Indexing", total=sum(entry.size for entry in entries), unit="B") as bar:
-        pool = ThreadPoolExecutor(threads)
+        pool = ThreadPool(threads)
         try:
-            scans = list(pool.map(lambda file: scan(file, bar.update), range(len(entries))))
+            scans = [task.result() for task in [pool.submit(scan, file, bar.update) for file in range(len(entries))]]
         finally:
             stopped.set()
-            pool.shutdown(cancel_futures=True)
+            pool.close()
+            pool.join(JOIN_TIMEOUT_SECONDS)
     if broken := [result for result in scans if isinstance(result, DataError)]:
         listed = "".join(f"\n  {error}" for error in broken[:_BROKEN_FILES_SHOWN])
         raise broken[0] if len(broken) == 1 else DataError(f"{len(broken)} files cannot be read:{listed}")

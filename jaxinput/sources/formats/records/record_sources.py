@@ -13,7 +13,7 @@ import numpy as np
 from jaxinput.counters import logger
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.example import Example
-from jaxinput.source import Source
+from jaxinput.source import Source, digest
 from jaxinput.sources import paths
 from jaxinput.sources.discovery.classes import ClassMap, ClassNames, resolve
 from jaxinput.sources.formats.records import files
@@ -33,11 +33,9 @@ class Records:
         self.storage, self.index = storage, index
         self.spans = [(0, len(index["frames"]))] if spans is None else list(spans)
         self._firsts = [0, *itertools.accumulate(stop - start for start, stop in self.spans)]
-        self._names = [entry.path for entry in entries]
-        self._kinds = index.metadata["kinds"]
-        pairs = zip(entries, self._kinds, strict=True)
-        self._paths = list(storage.map(lambda pair: files.readable_path(storage, *pair), pairs, near=self._names[0]))
-        self.remote = any(map(paths.is_remote, self._paths))
+        pairs = zip(entries, index.metadata["kinds"], strict=True)
+        self._files = list(storage.map(lambda pair: files.RecordFile(storage, *pair), pairs, near=entries[0].path))
+        self.remote = any(paths.is_remote(file.path) for file in self._files)
 
     def __len__(self) -> int:
         return self._firsts[-1]
@@ -54,16 +52,16 @@ class Records:
     def read(self, position: int) -> tuple[bytes, list[int] | None]:
         """A record's verified payload, and its image's geometry if the index has it."""
         file, offset, length, checksum, *geometry = self.index["frames"][self.row(position)].tolist()
-        payload = files.read(self.storage, self._paths[file], self._kinds[file], offset, length, checksum)
+        payload = self._files[file].read(offset, length, checksum)
         return payload, geometry if geometry[0] else None
 
     def locate(self, position: int) -> str:
         row = self.row(position)
         file = self.index["frames"][row, 0]
-        return f"{self._names[file]}, record {row - self.index['starts'][file]}"
+        return f"{self._files[file].name}, record {row - self.index['starts'][file]}"
 
     def empty_files(self) -> list[str]:
-        return [self._names[file] for file in np.flatnonzero(np.diff(self.index["starts"]) == 0)]
+        return [self._files[file].name for file in np.flatnonzero(np.diff(self.index["starts"]) == 0)]
 
     def fingerprint(self, *settings: Any) -> str:
         """From the records' checksums alone, so it survives renaming, resharding and compressing."""
@@ -88,6 +86,10 @@ class _RecordSource(Source):
 
     def locate(self, index: int) -> str:
         return self._records.locate(index)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return digest(self.fingerprint_v1, sorted(self.class_names.items()))
 
 
 class ExampleSource(_RecordSource):
@@ -127,7 +129,7 @@ class ExampleSource(_RecordSource):
         return int(tagged[1:]) if tagged[0] == "i" else tagged[1:]
 
     @functools.cached_property
-    def fingerprint(self) -> str:
+    def fingerprint_v1(self) -> str:
         ids = [list(mapping.pipeline_ids.items()) for mapping in (self._classes, self._labels)]
         return self._records.fingerprint(self._layout.keys, self._layout.exif, self._layout.sample_rate, ids)
 
@@ -194,7 +196,7 @@ class ParsedSource(_RecordSource):
             return None
 
     @functools.cached_property
-    def fingerprint(self) -> str:
+    def fingerprint_v1(self) -> str:
         return self._records.fingerprint(self._name)
 
 
