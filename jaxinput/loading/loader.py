@@ -37,8 +37,9 @@ class Loader:
         global_batch_size: Rows per step over all hosts.
         mode: "train" shuffles and repeats. "eval" and "predict" give each record once, and pad the last step.
         seed: Decides the order and every random draw.
-        sharding: Of NHWC images; the other fields take its batch axis. A dict gives one per field. By default
-            the batch is split over all devices.
+        sharding: A `Mesh`, a `PartitionSpec` on the mesh that is set, or a `NamedSharding`. It describes NHWC
+            images, and the other fields take its batch axis. A dict gives one per field. By default it is the mesh
+            of `jax.set_mesh`, or else all devices in the order of `jax.devices()`.
         on_error: With "skip", training takes a substitute for an unreadable record, and evaluation marks its
             row not valid.
         shuffle: With False, training takes the records in source order, in every epoch.
@@ -48,7 +49,7 @@ class Loader:
         max_steps: End after this many steps.
         drop_remainder: Leave out the steps that would be padded.
         locality: Split the data into this many parts, each feeding its own rows in training, so that a host
-            keeps reading the same files. It must divide the batch size.
+            keeps reading the same files. Take the number of devices; it must divide the batch size.
         repeat_factor_threshold: In training, draw images more often whose classes are in a smaller share of the
             images than this. LVIS uses 0.001.
         canvas_sizes: In training, a list of sizes of which each step draws one in place of the recipe's

@@ -154,7 +154,7 @@ class Plan:
             count = min(count, self._limit - self._unlimited_before(step))
         if self.training and self.shuffle:
             # The parts take a list's positions in rotation.
-            parts, within = self._parts_of(rows)
+            parts, within = self.parts_of(rows)
             ranks = within * self.parts + (parts - start) % self.parts
             records = self._draw(group, (start + ranks) // self.parts, parts)
         else:
@@ -165,7 +165,7 @@ class Plan:
         """A further record for a row, chosen by its position and `labels`, as likely as the plan's own choice."""
         turn = seeds.key(self.seed, self.position(step, row), *labels) >> 24
         number = turn % len(self.buckets) if any_bucket else self._turn(step)[0]
-        return int(self._draw(self._groups[number], np.array([turn]), self._parts_of(np.array([row]))[0])[0])
+        return int(self._draw(self._groups[number], np.array([turn]), self.parts_of(np.array([row]))[0])[0])
 
     def place_of(self, record: int) -> tuple[int, int]:
         """The step and the row that hold `record`, outside training."""
@@ -248,7 +248,7 @@ class Plan:
         epoch, step = divmod(step, int(self._first_steps[-1]))
         return *shuffling.schedule(step, self._first_steps, 0, 1), epoch
 
-    def _parts_of(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def parts_of(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each row's part, and its number among that part's rows."""
         height = self.batch_size // (self.parts * self.microbatches)
         blocks, within = np.divmod(rows, height)

@@ -26,25 +26,28 @@ class BoxCoder:
         """float32 [P, 4]: `boxes[owner]` against `anchors[index]`, and zeros where `owner` is negative."""
         return _encode(boxes, anchors, index, owner, self.scales, self.add_epsilon)
 
-    def encode(self, boxes: Any, anchors: np.ndarray) -> Any:
-        """[..., N, 4] boxes against [N, 4] anchors, in NumPy or JAX."""
-        xp = boxes.__array_namespace__()
-        (centre, side), (anchor_centre, anchor_side) = self._centred(boxes), self._centred(anchors)
-        targets = xp.concatenate([(centre - anchor_centre) / anchor_side, xp.log(side / anchor_side)], axis=-1)
-        return targets * np.array(self.scales, np.float32)
+    def encode(self, boxes: list[Any], anchors: np.ndarray) -> list[Any]:
+        """The four [..., N] coordinates of boxes against [N, 4] anchors, in NumPy or JAX."""
+        xp, shifts, growths = boxes[0].__array_namespace__(), [], []
+        for c in range(2):
+            centre, side = self._centred(boxes[c], boxes[c + 2])
+            anchor_centre, anchor_side = self._centred(anchors[:, c], anchors[:, c + 2])
+            shifts.append((centre - anchor_centre) / anchor_side)
+            growths.append(xp.log(side / anchor_side))
+        return [each * np.float32(scale) for each, scale in zip(shifts + growths, self.scales, strict=True)]
 
     def decode(self, targets: Any, anchors: np.ndarray) -> Any:
         """The inverse of `encode`, in float32."""
         xp = targets.__array_namespace__()
-        anchor_centre, anchor_side = self._centred(anchors)
+        anchor_centre, anchor_side = self._centred(anchors[..., :2], anchors[..., 2:])
         targets = targets.astype(np.float32) / np.array(self.scales, np.float32)
         centre = targets[..., :2] * anchor_side + anchor_centre
         half = xp.exp(targets[..., 2:]) * anchor_side / 2
         return xp.concatenate([centre - half, centre + half], axis=-1)
 
-    def _centred(self, boxes: Any) -> tuple[Any, Any]:
-        side = boxes[..., 2:] - boxes[..., :2]
-        return boxes[..., :2] + side / 2, side + _EPSILON if self.add_epsilon else side.clip(_EPSILON)
+    def _centred(self, low: Any, high: Any) -> tuple[Any, Any]:
+        side = high - low
+        return low + side / 2, side + _EPSILON if self.add_epsilon else side.clip(_EPSILON)
 
 
 @small_kernel

@@ -2,13 +2,12 @@
 
 import functools
 import math
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxinput.ops.anchors import Anchors
-from jaxinput.ops.targets import AnchorTargets, Assignment
+from jaxinput.ops.targets import AnchorTargets, Assignment, Matches
 
 
 class DefaultBoxSet(NamedTuple):
@@ -65,7 +64,6 @@ class _MatchedBoxes:
     def sparse(self, assignment: Assignment) -> np.ndarray:
         return assignment.boxes[assignment.owner]
 
-    def dense(self, owner: Any, parts: Mapping[str, Any], anchors: np.ndarray) -> Any:
-        xp = owner.__array_namespace__()
-        boxes = xp.take_along_axis(parts["match_boxes"], owner.clip(0)[..., None], axis=1)
-        return xp.where(owner[..., None] >= 0, boxes, anchors)
+    def dense(self, matches: Matches, anchors: np.ndarray) -> list[Any]:
+        xp = matches.owner.__array_namespace__()
+        return [xp.where(matches.owner >= 0, matches.boxes[c], anchors[:, c]) for c in range(4)]

@@ -11,7 +11,9 @@ from jaxinput.errors import ConfigError
 from jaxinput.ops.anchors import Anchors
 from jaxinput.ops.box_coding import BoxCoder
 from jaxinput.ops.deferred import Expander, Padded, Scatter
+from jaxinput.ops.lookup import lookup
 from jaxinput.ops.matching import BACKGROUND, IGNORED
+from jaxinput.ops.reshaping import reshaped
 
 
 class Assignment(NamedTuple):
@@ -24,6 +26,14 @@ class Assignment(NamedTuple):
     owner: np.ndarray  # int32 [P]
 
 
+class Matches(NamedTuple):
+    """A batch's matches as [B, A] arrays. The coordinates are apart, since a TPU pads a short last axis."""
+
+    owner: Any
+    boxes: list[Any]  # ymin, xmin, ymax and xmax, where `owner` is not negative.
+    classes: Any
+
+
 class Coding(Protocol):
     """One kind of target, stated twice: for the few anchors that are not background, and for whole batches."""
 
@@ -33,8 +43,8 @@ class Coding(Protocol):
     def sparse(self, assignment: Assignment) -> np.ndarray:
         """[P, C]: the targets of `assignment.index`."""
 
-    def dense(self, owner: Any, parts: Mapping[str, Any], anchors: np.ndarray) -> Any:
-        """[B, A] or [B, A, C], given the int32 [B, A] owners of [A, 4] anchors."""
+    def dense(self, matches: Matches, anchors: np.ndarray) -> list[Any]:
+        """C arrays of [B, A]: the targets of [A, 4] anchors."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,10 +61,10 @@ class ClassTargets:
         table[:-2], table[IGNORED] = assignment.classes + self.offset, self.ignored
         return table[assignment.owner][:, None]
 
-    def dense(self, owner: Any, parts: Mapping[str, Any], anchors: np.ndarray) -> Any:
-        xp = owner.__array_namespace__()
-        classes = xp.take_along_axis(parts["match_classes"], owner.clip(0), axis=1) + self.offset
-        return xp.where(owner >= 0, classes, xp.where(owner == IGNORED, self.ignored, self.background))
+    def dense(self, matches: Matches, anchors: np.ndarray) -> list[Any]:
+        owner, xp = matches.owner, matches.owner.__array_namespace__()
+        unmatched = xp.where(owner == IGNORED, self.ignored, self.background)
+        return [xp.where(owner >= 0, matches.classes + self.offset, unmatched)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -68,10 +78,9 @@ class BoxTargets:
         anchors, boxes, _, index, owner = assignment
         return self.coder.encode_matches(boxes, anchors.boxes, index, owner)
 
-    def dense(self, owner: Any, parts: Mapping[str, Any], anchors: np.ndarray) -> Any:
-        xp = owner.__array_namespace__()
-        boxes = xp.take_along_axis(parts["match_boxes"], owner.clip(0)[..., None], axis=1)
-        return xp.where(owner[..., None] >= 0, self.coder.encode(boxes, anchors), 0)
+    def dense(self, matches: Matches, anchors: np.ndarray) -> list[Any]:
+        xp = matches.owner.__array_namespace__()
+        return [xp.where(matches.owner >= 0, each, 0) for each in self.coder.encode(matches.boxes, anchors)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -83,8 +92,9 @@ class Weights:
     def sparse(self, assignment: Assignment) -> np.ndarray:
         return (assignment.owner >= 0).astype(np.float32)[:, None]
 
-    def dense(self, owner: Any, parts: Mapping[str, Any], anchors: np.ndarray) -> Any:
-        return owner.__array_namespace__().where(owner == BACKGROUND, self.background, owner >= 0)
+    def dense(self, matches: Matches, anchors: np.ndarray) -> list[Any]:
+        owner = matches.owner
+        return [owner.__array_namespace__().where(owner == BACKGROUND, self.background, owner >= 0)]
 
 
 class AnchorTargets(Scatter):
@@ -132,7 +142,15 @@ class _ExpandTargets:
 
     def __call__(self, parts: Mapping[str, Any]) -> Any:
         owner = parts["anchor_matches"][:, self.start : self.start + len(self.anchors)].astype(np.int32)
-        return self.coding.dense(owner, parts, self.anchors).reshape(len(owner), *self.shape).astype(self.dtype)
+        # Every field of a level asks for the same, so that the compiler looks it up once.
+        *boxes, classes = lookup([*(parts["match_boxes"][..., c] for c in range(4)), parts["match_classes"]], owner)
+        targets = self.coding.dense(Matches(owner, boxes, classes), self.anchors)
+        xp, lead = owner.__array_namespace__(), (len(owner), len(targets))
+        planes = xp.stack(targets, axis=1)
+        if len(self.shape) == 3:  # A grid. Its rows are split off first, and then each row's cells.
+            height, width, _ = self.shape
+            planes = reshaped(planes, (*lead, height, len(self.anchors) // height)).reshape(*lead, height, width, -1)
+        return xp.moveaxis(planes, 1, -1).reshape(len(owner), *self.shape).astype(self.dtype)
 
 
 def level_targets(name: str, assignment: Assignment, coding: Coding, *, flat: bool = False) -> dict[str, AnchorTargets]:

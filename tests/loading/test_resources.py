@@ -23,7 +23,7 @@ from hypothesis import strategies as st
 
 import jaxinput
 from jaxinput import ConfigError, DataError, machine, recipes
-from jaxinput.loading import devices
+from jaxinput.loading.devices import placement
 from jaxinput.loading.prefetch import staff, stream
 from jaxinput.loading.prefetch.sizing import Sizing
 from jaxinput.parallel import shared_memory as memory
@@ -187,7 +187,7 @@ def test_transfers_take_the_private_way_on_tested_releases_only(monkeypatch):
     with monkeypatch.context() as patch:
         patch.delattr(jax, "device_put")
         assert_same(loader.batch_at(0), expected)
-    monkeypatch.setattr(devices, "_TESTED_JAX", set())
+    monkeypatch.setattr(placement, "_TESTED_JAX", set())
     untested = numbers(steps=[widen])
     assert_same(untested.batch_at(0), expected)
     monkeypatch.delattr(jax, "device_put")

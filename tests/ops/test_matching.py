@@ -60,7 +60,7 @@ def test_decoding_undoes_both_encoders(coder):
     boxes = np.float32([[3, 4, 50, 30], [20, 60, 22, 99]])
     index, owner = match(boxes, ANCHORS, matched_threshold=0.5, unmatched_threshold=0.5)
     targets = coder.encode_matches(boxes, ANCHORS.boxes, index, owner)
-    assert_allclose(coder.encode(boxes[owner], ANCHORS.boxes[index]), targets, atol=1e-6)
+    assert_allclose(coder.encode(list(boxes[owner].T), ANCHORS.boxes[index]), targets.T, atol=1e-6)
     assert_allclose(coder.decode(targets, ANCHORS.boxes[index]), boxes[owner], atol=1e-4)
 
 

@@ -12,10 +12,10 @@ import os
 import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from jaxinput.errors import MAX_RECORD_BYTES, DataError, StorageError
+from jaxinput.parallel import parallel_map
 from jaxinput.sources.paths import is_hidden, is_remote
 from jaxinput.sources.storage import clients
 from jaxinput.sources.storage.buckets import Bucket
@@ -30,7 +30,6 @@ __all__ = ["Entry", "ListingRefused", "Storage", "replacing"]
 T = TypeVar("T")
 U = TypeVar("U")
 
-_REMOTE_THREADS = 32
 _CHUNK_BYTES = 8 << 20
 _MAX_DECODED_BYTES = 8 * MAX_RECORD_BYTES
 
@@ -117,14 +116,7 @@ class Storage:
 
     def map(self, function: Callable[[T], U], items: Iterable[T], *, near: str) -> Iterator[U]:
         """Maps in order, with many calls in flight if the path `near` is remote."""
-        if not is_remote(near):
-            yield from map(function, items)
-            return
-        pool = ThreadPoolExecutor(_REMOTE_THREADS)
-        try:
-            yield from pool.map(function, items)
-        finally:
-            pool.shutdown(cancel_futures=True)
+        return parallel_map(function, items, remote=True) if is_remote(near) else map(function, items)
 
     def write(self, path: str, data: bytes) -> None:
         """Writes a file that appears whole or not at all."""
