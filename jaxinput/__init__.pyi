@@ -1,5 +1,6 @@
 from . import checkpoints as checkpoints
 from . import evaluation as evaluation
+from . import fields as fields
 from . import normalizers as normalizers
 from . import recipes as recipes
 from . import transforms as transforms

@@ -19,6 +19,8 @@ from jaxinput.transforms.base import Transform
 _LOADER_KEYS = [name for name, p in inspect.signature(Loader).parameters.items() if p.kind is p.KEYWORD_ONLY]
 _SOURCE_KEYS = ["images", "split", "format"]
 _OWN_KEYS = ["base", "recipe", "transforms", "insert", "remove", "data", "source_options"]
+_NO_RECIPES = {"Buckets", "Detector", "Recipe"}
+_NO_TRANSFORMS = {"Apply", "BatchStep", "Combine", "Geometric", "Map", "RandomMap", "Warp"}
 
 
 class Config(NamedTuple):
@@ -87,7 +89,7 @@ def resolve(
 def _recipe(name: Any, settings: Mapping[str, Any], *, spelled: bool) -> Recipe:
     if name is None and not spelled:
         raise ConfigError("The config names no recipe. Add `recipe: EfficientDet`, say, or `base: efficientdet_d0`.")
-    names = [other for other in dir(recipes) if other[0].isupper() and other != "Recipe"]
+    names = [other for other in dir(recipes) if other[0].isupper() and other not in _NO_RECIPES]
     kind = PlainList if name is None else getattr(recipes, _pick("There is no recipe", name, names))
     known = [field.name for field in dataclasses.fields(kind) if field.repr]
     for key in settings:
@@ -125,7 +127,7 @@ def _transform(entry: Any, custom: Mapping[str, Any]) -> Any:
     name, settings = (entry, None) if isinstance(entry, str) else next(iter(entry.items()))
     settings = _mapping(settings, f"The settings of {name}")
     homes = {other: module for module in (transforms, normalizers) for other in module.__all__ if other[0].isupper()}
-    name = _pick("There is no transform", name, [*custom, *sorted(homes.keys() - {"Apply", "Combine"})])
+    name = _pick("There is no transform", name, [*custom, *sorted(homes.keys() - _NO_TRANSFORMS)])
     kind = custom[name] if name in custom else getattr(homes[name], name)
     try:
         if isinstance(kind, type):

@@ -1,11 +1,8 @@
 """The way back: predictions on batches become COCO results and COCO scores, on any number of hosts."""
 
 import contextlib
-import functools
 import io
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import msgspec
@@ -19,68 +16,98 @@ from jaxinput import counters
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.example import require
 from jaxinput.loading.loader import Loader
+from jaxinput.loading.originals import WayBack, on_host, ways_back
 from jaxinput.ops.mask_codecs import decode_mask
-from jaxinput.ops.pasting import paste_mask
+from jaxinput.ops.pasting import paste_warped_mask
+from jaxinput.parallel import parallel_map
 from jaxinput.recipes.base import require_fields
-from jaxinput.recipes.images import Detector
-from jaxinput.source import image_size
+from jaxinput.recipes.classification import Classification
+from jaxinput.recipes.detectors import Detector
+from jaxinput.source import Source, image_size
 from jaxinput.transforms.base import Batch
-from jaxinput.transforms.class_map import MergeClasses
+from jaxinput.transforms.class_map import MergeClasses, original_classes
+from jaxinput.user_source import UserSource, as_source
 
 __all__ = ["CocoEvaluator"]
 
 _METRICS = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
 #: COCO annotations or results by record. Their `category_id` is the pipeline's, and they have no `image_id` yet.
 _Entries = dict[int, list[dict[str, Any]]]
+_NO_CLASSES = UserSource(())
 
 
 class CocoEvaluator:
     """Collects the detections of one pass over `loader`, which is in "eval" or "predict" mode.
 
-    Every host must make the same calls, and gets the same answers. The hosts share out the work.
+    It serves any recipe or list with boxes. Every host must make the same calls, and gets the same answers. The hosts
+    share out the work.
+
+    Args:
+        classes: The source that the model was trained on, whose classes the detections have. By default that is
+            the loader's, which bare images cannot tell.
     """
 
-    def __init__(self, loader: Loader) -> None:
-        if not isinstance(loader.recipe, Detector):
+    def __init__(self, loader: Loader, *, classes: Any = None) -> None:
+        self._source, self._recipe, self._builder = loader.source, loader.recipe, loader.builder
+        if isinstance(self._recipe, Classification) or self._source.known_to_lack("image"):
             raise ConfigError(f"CocoEvaluator needs a detector's recipe, and {type(loader.recipe).__name__} is none.")
         if loader.mode == "train":
             raise ConfigError('Training batches are cropped and repeated. Make the loader with mode="eval".')
-        self._source, self._recipe = loader.source, loader.recipe
+        # The subfolders of a folder of bare images are no classes of the detector's.
+        own = _NO_CLASSES if self._source.known_to_lack("boxes") else self._source
+        self._classes: Source = own if classes is None else as_source(classes)
+        self._transforms = self._recipe.transforms("eval") or self._recipe.transforms(loader.mode)
         self._one_class = any(isinstance(step, MergeClasses) for step in loader.recipe.transforms(loader.mode))
         self._added: set[int] = set()
         self._mine: _Entries = {}
         self._with_masks: bool | None = None
+        with contextlib.suppress(DataError):  # A bad record is reported, or skipped, by the loader.
+            self._ways_back(self._builder.plan.members(self._builder.plan.bucket(0), 1))
 
     def add(self, batch: Batch, boxes: Any, scores: Any, classes: Any, masks: Any = None) -> None:
         """Takes the detections of a global batch, as NumPy arrays or as `jax.Array`s with any sharding.
 
         Args:
             batch: As the loader gave it. Rows that are not `valid` are left out.
-            boxes: [B, K, 4], as `recipe.decode_boxes` gives them.
+            boxes: [B, K, 4] on the batch's images, as the batch holds boxes or `recipe.decode_boxes` gives them.
             scores: [B, K].
             classes: [B, K], numbered as in the batch, from 1. A lower number marks an unused entry.
             masks: [B, K, h, w] probabilities, each spanning its box.
         """
-        fields = _OnHost(batch)
-        boxes, scores, classes = (_on_host(each).astype(np.float64) for each in (boxes, scores, classes))
-        masks = None if masks is None else _on_host(masks)
-        index, rows = fields["index"], np.flatnonzero(fields["valid"])
+        boxes, scores, classes = (on_host(each).astype(np.float64) for each in (boxes, scores, classes))
+        masks = None if masks is None else on_host(masks)
+        index, rows = on_host(batch["index"]), np.flatnonzero(on_host(batch["valid"]))
         _check_predictions(len(index), boxes, scores, classes, masks)
         if self._with_masks not in (None, masks is not None):
             raise ValueError("Give masks with every batch, or with none.")
         if again := self._added.intersection(index[rows].tolist()):
             raise ValueError(f"Record {min(again)} was added before. Make a new CocoEvaluator for each pass.")
-        with np.errstate(invalid="ignore"):  # Padding rows have no scale.
-            boxes = np.asarray(self._recipe.original_boxes(boxes, fields))  # type: ignore[arg-type]
-        for row in rows[jax.process_index() :: jax.process_count()].tolist():
-            predictions = boxes[row], scores[row], classes[row], None if masks is None else masks[row]
-            self._mine[int(index[row])] = self._detections(int(index[row]), *predictions)
+        mine, originals = rows[jax.process_index() :: jax.process_count()].tolist(), self._own_originals(boxes, batch)
+        for row, way in zip(mine, self._ways_back(index[mine].tolist()), strict=True):
+            with np.errstate(invalid="ignore"):
+                original = way.boxes(boxes[row]) if originals is None else originals[row]
+            kept, detections = self._detections(int(index[row]), original, scores[row], classes[row])
+            for at, detection in zip(kept, detections, strict=True) if masks is not None else ():
+                pasted = paste_warped_mask(masks[row, at], boxes[row, at] * way.unit, original[at], way.warp)
+                detection["segmentation"] = _rle(pasted)
+            self._mine[int(index[row])] = detections
         self._added.update(index[rows].tolist())
         self._with_masks = masks is not None
 
-    def results(self) -> list[dict[str, Any]]:
-        """The detections in COCO's results format, ready for `json.dump`: the dataset's own ids and pixels."""
-        renamed, results = {} if self._one_class else self._source.category_ids, []
+    def results(self, iou_type: Literal["bbox", "segm"] = "bbox") -> list[dict[str, Any]]:
+        """The detections in COCO's results format, ready for `json.dump`: the dataset's own ids and pixels.
+
+        "segm" leaves the boxes out, since pycocotools would take each mask's size from its box.
+        """
+        if iou_type != "bbox" and (iou_type != "segm" or self._with_masks is False):
+            raise ValueError(f'iou_type={iou_type!r} is not valid. Give "bbox", or "segm" if add was given masks.')
+        if self._classes is _NO_CLASSES and not self._one_class:
+            counters.count(
+                "categories_unknown",
+                "These images have no classes, so category_id is right only for a model trained on COCO's ids or on "
+                "ids from 1 without gaps. Give CocoEvaluator the training source as classes=.",
+            )
+        renamed, results = {} if self._one_class else self._classes.category_ids, []
         # A model may predict a class that the dataset lacks, under a number that the dataset gives to another.
         foreign = set(renamed.values()) - renamed.keys()
         for record, detections in sorted(_gathered(self._mine).items()):
@@ -94,7 +121,7 @@ class CocoEvaluator:
                     counters.count("detections_without_category", message)
                 else:
                     results.append({"image_id": image_id, **detection, "category_id": renamed.get(number, number)})
-        return results
+        return results if iou_type == "bbox" else [{k: v for k, v in each.items() if k != "bbox"} for each in results]
 
     def scores(self) -> dict[str, float]:
         """COCO's twelve numbers over the images added: AP, AP50, ... and, with masks, mask_AP, mask_AP50, ...
@@ -105,8 +132,14 @@ class CocoEvaluator:
             raise ValueError("There is nothing to score. Call add for each batch first.")
         needed = ["boxes", "masks"] if self._with_masks else ["boxes"]
         require_fields(self._source, needed, "Scoring", "Use results() to write the detections out.")
-        with ThreadPoolExecutor(32 if self._source.remote else 4) as pool:
-            truth = _gathered(dict(zip(self._mine, pool.map(self._ground_truth, self._mine), strict=True)))
+        for number, name in self._source.class_names.items():
+            if (trained := self._classes.class_names.get(number, name)) != name:
+                raise ConfigError(
+                    f"Class {number} is {name!r} in this dataset and {trained!r} in classes=. Open this one with "
+                    "class_names= from the other."
+                )
+        objects = parallel_map(self._ground_truth, self._mine, remote=self._source.remote)
+        truth = _gathered(dict(zip(self._mine, objects, strict=True)))
         detections = _gathered(self._mine)
         # pycocotools breaks ties between scores by image id, and cannot sort ids that are huge or of mixed types.
         ids = {record: self._source.id_at(record) for record in sorted(truth)}
@@ -116,23 +149,44 @@ class CocoEvaluator:
             scores |= {f"mask_{name}": value for name, value in _score(truth, detections, order, "segm").items()}
         return scores
 
+    def _ways_back(self, records: list[int]) -> list[WayBack]:
+        ways = ways_back(self._builder, [(record, *self._builder.plan.place_of(record)) for record in records])
+        for record, way in zip(records, ways, strict=True):
+            if way.renumbered_by and not self._one_class and not self._overrides("original_classes"):
+                raise ConfigError(
+                    f"{self._source.locate(record)}: The transform {way.renumbered_by!r} changed classes, so the "
+                    "detections' would not be the dataset's. Change them in the source with source.map_classes, or use "
+                    "transforms.MapClasses or transforms.MergeClasses."
+                )
+        return ways
+
+    def _overrides(self, method: str) -> bool:
+        """Whether a user's recipe has its own."""
+        return not getattr(type(self._recipe), method, Detector).__module__.startswith("jaxinput.")
+
+    def _own_originals(self, boxes: np.ndarray, batch: Batch) -> np.ndarray | None:
+        if not self._overrides("original_boxes"):
+            return None
+        small = {key: on_host(value) for key, value in batch.items() if value.ndim <= 2}
+        with np.errstate(invalid="ignore"):  # Padding rows have no scale.
+            return np.asarray(self._recipe.original_boxes(boxes, small))  # type: ignore[attr-defined]
+
     def _detections(
-        self, record: int, boxes: np.ndarray, scores: np.ndarray, classes: np.ndarray, masks: np.ndarray | None
-    ) -> list[dict[str, Any]]:
+        self, record: int, boxes: np.ndarray, scores: np.ndarray, classes: np.ndarray
+    ) -> tuple[np.ndarray, list[dict[str, Any]]]:
+        """The entries that count, and those as results."""
         used, finite = classes >= 1, np.isfinite(boxes).all(axis=1) & np.isfinite(scores)
         if broken := int(np.count_nonzero(used & ~finite)):
             message = f"{self._source.locate(record)}: A predicted box or score is not finite, and was left out."
             counters.count("detections_not_finite", message, broken)
         kept = np.flatnonzero(used & finite)
         numbers = classes[kept].astype(np.int32)
-        if not self._one_class:
-            numbers = np.asarray(self._recipe.original_classes(numbers, self._source))
+        if self._overrides("original_classes"):
+            numbers = np.asarray(self._recipe.original_classes(numbers, self._classes))  # type: ignore[attr-defined]
+        elif not self._one_class:
+            numbers = original_classes(numbers, self._transforms, self._classes.class_names)
         columns = numbers.tolist(), _as_bboxes(boxes[kept]), scores[kept].tolist()
-        detections = [{"category_id": c, "bbox": b, "score": s} for c, b, s in zip(*columns, strict=True)]
-        if masks is not None:
-            for detection, at in zip(detections, kept, strict=True):
-                detection["segmentation"] = _rle(paste_mask(masks[at], boxes[at], *self._sizes[record].tolist()))
-        return detections
+        return kept, [{"category_id": c, "bbox": b, "score": s} for c, b, s in zip(*columns, strict=True)]
 
     def _ground_truth(self, record: int) -> list[dict[str, Any]]:
         """The record's objects as they are stored: unclipped, with crowds, and however many there are."""
@@ -157,39 +211,14 @@ class CocoEvaluator:
             raise error.at(self._source.locate(record)) from None
         return objects
 
-    @functools.cached_property
-    def _sizes(self) -> np.ndarray:
-        return self._source.image_sizes()
-
-
-class _OnHost(Mapping[str, np.ndarray]):
-    """A batch whose fields come to every host when they are asked for, so that the images never do."""
-
-    def __init__(self, batch: Batch) -> None:
-        self._batch = batch
-
-    def __getitem__(self, key: str) -> np.ndarray:
-        return _on_host(self._batch[key])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._batch)
-
-    def __len__(self) -> int:
-        return len(self._batch)
-
-
-def _on_host(array: Any) -> np.ndarray:
-    if isinstance(array, jax.Array) and not array.is_fully_addressable:
-        return multihost_utils.process_allgather(array, tiled=True)
-    return np.asarray(array)
-
 
 def _gathered(mine: _Entries) -> _Entries:
     if jax.process_count() == 1:
         return mine
     data = np.frombuffer(msgspec.msgpack.encode(mine), np.uint8)
-    sizes = multihost_utils.process_allgather(np.int32(len(data)))
-    parts = multihost_utils.process_allgather(np.pad(data, (0, sizes.max() - len(data))))
+    with jax.transfer_guard("allow"):
+        sizes = multihost_utils.process_allgather(np.int32(len(data)))
+        parts = multihost_utils.process_allgather(np.pad(data, (0, sizes.max() - len(data))))
     gathered: _Entries = {}
     for part, size in zip(parts, sizes, strict=True):
         gathered |= msgspec.msgpack.decode(part[:size].tobytes())

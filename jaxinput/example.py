@@ -11,24 +11,91 @@
 `label`        One class for the whole example, from 0; -1 for none.
 `video`        [T, H, W, C].
 `audio`        float32 [L], with its `sample_rate`.
+
+`jaxinput.fields` describes label maps, depth, keypoints and the user's own fields.
 """
 
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from jaxinput.errors import DataError
 
+if TYPE_CHECKING:
+    from jaxinput.fields import Kind
+    from jaxinput.ops.warp import Warp
+
 Example = dict[str, Any]
 
 INSTANCE_KEYS = ("boxes", "classes", "is_crowd", "areas", "masks")
-# Holds the names of the user's own per-instance fields, as a tuple.
+#: [N, K, 2 or 3] points, which belong to the N instances without being declared.
+INSTANCE_POINT_KEYS = ("keypoints", "quads")
+#: A stored record may name its own per-instance fields under this key.
 EXTRA_INSTANCE_KEYS = "_instance_keys"
+GEOMETRY = "_geometry"
+
+
+class Geometry(NamedTuple):
+    """All that the transforms note about an example, under the key `GEOMETRY`."""
+
+    #: The declared fields.
+    kinds: Mapping[str, "Kind"] = {}
+    #: The fields that have one entry per box, besides the standard ones.
+    instance_keys: tuple[str, ...] = ()
+    #: Shell-style patterns of the fields that the user wants in the batch.
+    kept: tuple[str, ...] = ()
+    #: The height and width that the example's size bucket pads to.
+    canvas: tuple[int, int] | None = None
+    #: The warps so far. They start again where a user's function has changed the image's size.
+    warps: tuple["Warp", ...] = ()
+    #: The transform that has mixed other records in.
+    combined_by: str | None = None
+    #: The transform that has made targets for the canvas as it is.
+    labelled_by: str | None = None
+    #: While the way back is traced: each user's transform that did something without a warp, and what.
+    unexplained: tuple[tuple[str, str], ...] = ()
+    #: The masks before the resize, for the one reference that samples those.
+    unresized: Any = None
+
+
+_UNTOUCHED = Geometry()
+
+
+def geometry_of(example: Example) -> Geometry:
+    return example.get(GEOMETRY, _UNTOUCHED)
+
+
+def noted(example: Example, **changes: Any) -> Example:
+    """A new example, with these changes to its `Geometry`."""
+    return {**example, GEOMETRY: geometry_of(example)._replace(**changes)}
 
 
 def instance_keys(example: Example) -> list[str]:
     """The keys of `example` that have one entry per instance."""
-    return [key for key in dict.fromkeys(INSTANCE_KEYS + example.get(EXTRA_INSTANCE_KEYS, ())) if key in example]
+    geometry = geometry_of(example)
+    keys = INSTANCE_KEYS + geometry.instance_keys + example.get(EXTRA_INSTANCE_KEYS, ())
+    for key in INSTANCE_POINT_KEYS:
+        if key in example and "boxes" in example and (key not in geometry.kinds or geometry.kinds[key].moves):
+            shape = shape_of(example[key])
+            keys += (key,) if len(shape) == 3 and shape[0] == len(example["boxes"]) else ()
+    return [key for key in dict.fromkeys(keys) if key in example]
+
+
+def with_instance_field(example: Example, key: str, values: Any) -> Example:
+    """Adds a field that is filtered and padded with `boxes` from now on."""
+    others = geometry_of(example).instance_keys
+    example = dict(example) if key in others else noted(example, instance_keys=(*others, key))
+    example[key] = values
+    return example
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    """() for what is no array, such as a ragged list."""
+    try:
+        return value.shape if hasattr(value, "shape") else np.shape(value)
+    except ValueError:
+        return ()
 
 
 def select_instances(example: Example, rows: np.ndarray) -> Example:

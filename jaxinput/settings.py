@@ -26,6 +26,8 @@ FloatName = Literal["float32", "bfloat16", "float16"]
 #: One side of a square, (height, width), or "WIDTHxHEIGHT" as the EfficientDet reader writes it.
 Size = Count | tuple[Count, Count] | str
 Channels = float | tuple[float, float, float]
+_Level = Annotated[float, msgspec.Meta(ge=0, le=255)]
+Colour = _Level | tuple[_Level, _Level, _Level]
 # A user's subclass is pickled by value for worker processes, and its fields' annotations with it.
 copyreg.pickle(msgspec.Meta, lambda meta: (functools.partial(msgspec.Meta, **dict(meta.__rich_repr__())), ()))
 _TRUTH = {"yes": True, "on": True, "no": False, "off": False}  # As YAML 1.1 spells them.
@@ -72,6 +74,19 @@ def convert(value: Any, annotation: Any, label: str) -> Any:
         choices = typing.get_args(annotation) if typing.get_origin(annotation) is Literal else ()
         expected = f"Expected one of {', '.join(map(repr, choices))}" if choices else error
         raise ConfigError(f"{label}={_shown(value)} is not valid. {expected}.") from None
+
+
+def settings_of(settings: Settings, base: type) -> dict[str, Any]:
+    """The values of the settings that `settings` inherits from `base`, to pass on to another that does."""
+    return {field.name: getattr(settings, field.name) for field in dataclasses.fields(base)}
+
+
+def check_range(settings: Settings, *names: str) -> None:
+    """Refuses a (low, high) setting that runs backwards."""
+    for name in names:
+        low, high = getattr(settings, name)
+        if low > high:
+            raise ConfigError(f"{type(settings).__name__}: {name}={(low, high)} runs backwards. Swap the two.")
 
 
 def unknown_name(

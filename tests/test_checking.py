@@ -12,7 +12,7 @@ from jaxinput.checking.report import ClassCount, Spread
 from jaxinput.checking.scan import check
 from jaxinput.cli.main import main
 from jaxinput.errors import StorageError
-from jaxinput.recipes.base import Buckets
+from jaxinput.recipes import Buckets
 from jaxinput.sources.opening import open_source
 from tests.sources.loose_files import annotation, coco, image, picture, write
 

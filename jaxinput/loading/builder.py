@@ -19,7 +19,7 @@ import numpy as np
 
 from jaxinput import counters
 from jaxinput.errors import ConfigError, DataError
-from jaxinput.example import Example
+from jaxinput.example import Example, noted
 from jaxinput.loading import seeds
 from jaxinput.loading.cache import Cache
 from jaxinput.loading.options import BuilderOptions, Canvas
@@ -31,10 +31,10 @@ from jaxinput.parallel import parallel_map
 from jaxinput.recipes.base import Mode, Recipe, as_recipe
 from jaxinput.settings import unknown_name
 from jaxinput.source import Source
+from jaxinput.transforms.access import matching
 from jaxinput.transforms.base import Transform
 from jaxinput.transforms.decode import Decode
 from jaxinput.transforms.user import Apply, is_users
-from jaxinput.transforms.values import matching
 from jaxinput.user_source import as_source
 
 _MAX_ATTEMPTS = 32
@@ -74,7 +74,7 @@ class Builder:
         self.source, self.recipe, self.options = as_source(source), as_recipe(recipe), options
         if not 0 < len(self.source) < 2**31:
             raise DataError(f"The source has {len(self.source):,} records. It needs at least one, and under 2**31.")
-        self._schedule, self._kept = options.canvas_schedule, self.recipe._kept()
+        self._schedule, self._kept = options.canvas_schedule, self.recipe._kept(options.mode)
         canvases = dict.fromkeys(canvas for _, sizes in self._schedule for canvas in sizes) or [None]
         prepared = {canvas: _prepare(self.source, self.recipe, options, canvas) for canvas in canvases}
         self.transforms, self._outputs, assignment, _ = next(iter(prepared.values()))
@@ -365,18 +365,18 @@ def _prepare(source: Source, recipe: Recipe, options: BuilderOptions, canvas: Ca
     if sized := canvas is not None and getattr(recipe, "image_size", None) is not None:
         recipe = dataclasses.replace(recipe, image_size=canvas)  # type: ignore[call-arg]
     transforms, outputs = recipe._prepared(source, options.mode)
-    assignment, fields = recipe._buckets(source, options.mode) or (None, [{}])
+    assignment, fields = recipe._planned(source, options.mode) or (None, [{}])
     if canvas is not None and not sized:
         if any(fields):
             raise ConfigError("This recipe's size buckets choose the canvas. For canvas_sizes, give it an image_size.")
-        fields = [{"_canvas": canvas}] * len(fields)
+        fields = [noted({}, canvas=canvas)] * len(fields)
     return _Prepared(transforms, outputs, assignment, fields)
 
 
 def _built_in_outputs(recipe: Recipe, mode: Mode) -> tuple[str, ...]:
     """The outputs of the built-in recipe that this one is, or derives from."""
     kind = next(kind for kind in type(recipe).__mro__ if kind.__module__.startswith("jaxinput."))
-    if inspect.isabstract(kind):
+    if kind is Recipe or inspect.isabstract(kind):
         return ()
     plain: Recipe = object.__new__(kind)
     vars(plain).update(vars(recipe))

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxinput.counters import logger
 from jaxinput.errors import ConfigError
-from jaxinput.loading import state
+from jaxinput.loading import originals, state
 from jaxinput.loading.builder import Builder
 from jaxinput.loading.devices import Devices, Shardings, Spec, check_agreement, host_name
 from jaxinput.loading.iterator import LoaderIterator
@@ -166,6 +166,24 @@ class Loader:
             return batch
         self._learn(0)
         return self.devices.finish(batch)
+
+    def to_original(
+        self, batch: Batch, boxes: Any = None, points: Any = None, *, field: str | None = None, step: int | None = None
+    ) -> Any:
+        """Takes boxes or points on a batch's images back to the original images' pixels, whatever the geometry.
+
+        Gives a float32 NumPy array for each that is passed, with padding rows as they came. It reads the records
+        again. For arrays that span hosts, every host must call it.
+
+        Args:
+            batch: As the loader gave it.
+            boxes: [B, ..., 4], as the batch holds them or `decode_boxes` gives them.
+            points: [B, ..., 2] as (y, x) in pixels, or [B, ..., 3] with a last column that stays.
+            field: The key whose flip pairs `points` have, to swap those back after a mirror.
+            step: That of a training batch, unless it is one of the last 64.
+        """
+        rows = self.devices.rows
+        return originals.to_original(self.builder, self.delivered, rows, batch, boxes, points, field=field, step=step)
 
     def _learn(self, step: int) -> None:
         self.builder.learn(step, self.devices.rows)

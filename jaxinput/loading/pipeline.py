@@ -16,6 +16,7 @@ from jaxinput.loading.plan import Plan
 from jaxinput.parallel.threads import ThreadPool
 from jaxinput.transforms.base import BatchStep, Combine, RandomMap, Transform
 from jaxinput.transforms.user import check_repeatable, is_users
+from jaxinput.transforms.warping import Deterministic
 
 READ, WRITE = "read", "write"
 _Read = tuple[Example | Exception, counters.Tally]
@@ -217,4 +218,6 @@ def located(error: Exception, where: str, stage: str) -> Exception:
 
 
 def _kind(transform: Transform) -> type | None:
-    return Combine if isinstance(transform, Combine) else RandomMap if isinstance(transform, RandomMap) else None
+    if isinstance(transform, Combine):
+        return Combine
+    return RandomMap if isinstance(transform, RandomMap) and not isinstance(transform, Deterministic) else None

@@ -9,9 +9,8 @@ import numpy as np
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.example import Example
 from jaxinput.ops.deferred import Deferred, Expander, Padded
-from jaxinput.recipes.base import BATCH_NAMES
-from jaxinput.transforms.base import Transform
-from jaxinput.transforms.values import matching
+from jaxinput.transforms.access import matching
+from jaxinput.transforms.base import BATCH_NAMES, Transform
 
 _ALIGNMENT = 64  # At which JAX's CPU backend takes a buffer as it is.
 _NARROWER = {
@@ -133,6 +132,7 @@ class Schema:
             raise ShapeError(
                 f"The field {name!r} is {value.dtype} {value.shape} here, but {field.dtype} {field.shape} in the "
                 "example that set the batch's shapes. Resize, crop or pad it to one shape and dtype."
+                + (" To keep each image's size, use Classification(image_size=None)." if name == "images" else "")
             )
         return value
 

@@ -1,7 +1,7 @@
 """Box geometry. Boxes are [N, 4], (ymin, xmin, ymax, xmax), and N may be 0.
 
 Pixel boxes are float64 values of float32 fractions. The fraction comes back exactly, also after a flip, so
-these functions can follow the reference readers' float32 steps to the last bit.
+`warp_parts` can follow the reference readers' float32 steps to the last bit.
 """
 
 import numpy as np
@@ -40,28 +40,6 @@ def clip(boxes: np.ndarray, bottom: float, right: float) -> tuple[np.ndarray, np
             num_kept += 1
             num_moved += moved
     return clipped, kept[:num_kept], num_moved
-
-
-@small_kernel
-def flip(boxes: np.ndarray, width: int) -> np.ndarray:
-    """Mirrors float64 boxes left to right."""
-    flipped = boxes.copy()
-    for n in range(len(boxes)):
-        flipped[n, 1] = width - boxes[n, 3]
-        flipped[n, 3] = width - boxes[n, 1]
-    return flipped
-
-
-@small_kernel
-def rescale(boxes: np.ndarray, old: tuple[int, int], new: tuple[int, int], offset: tuple[int, int]) -> np.ndarray:
-    """Follows an image from size `old` to size `new` and a cut at `offset`: fraction * new - offset in float32."""
-    scaled = np.empty_like(boxes)
-    for n in range(len(boxes)):
-        for c in range(4):
-            axis = c % 2
-            fraction = np.float32(boxes[n, c] / old[axis])
-            scaled[n, c] = fraction * np.float32(new[axis]) - np.float32(offset[axis])
-    return scaled
 
 
 @small_kernel

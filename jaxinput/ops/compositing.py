@@ -1,18 +1,16 @@
 """Pictures made of other pictures: tiles that are rendered straight into the batch row, and their masks."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxinput.ops.deferred import Deferred
-from jaxinput.ops.image import PLAIN, DeferredImage, Encoded
+from jaxinput.ops.image import PLAIN, DeferredImage
+from jaxinput.ops.maps import DeferredMap
 from jaxinput.ops.mask_windows import Window
 from jaxinput.ops.masks import DeferredMasks
-from jaxinput.ops.picture import Picture
-from jaxinput.ops.sampling import Axis
 
-P = TypeVar("P", bound=Picture)
 _UINT8, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
 
 
@@ -40,7 +38,8 @@ class TiledImage(DeferredImage):
     """An image of `Tiles`. Through flips, crops, tones and padding, each tile is still drawn on its own."""
 
     def draw(self, out: np.ndarray, top: int, left: int) -> None:
-        if not isinstance(self.pixels, Tiles) or self.rows.method is not None:
+        resampled = self.rows.method is not None or self.projection is not None
+        if not isinstance(self.pixels, Tiles) or resampled or self.origin != (0, 0):
             return super().draw(out, top, left)
         rows, columns, extent = self.rows.source, self.columns.source, self.extent
         for image, tile_top, tile_left in self.pixels.tiles:
@@ -79,17 +78,17 @@ class PatchedMasks(DeferredMasks):
         canvas = np.zeros((bottom - top, right - left), np.uint8)
         if rows.stop and columns.stop:
             deferred = isinstance(patch.mask, DeferredMasks)
-            part = mask_part(patch.mask, 0, rows, columns) if deferred else patch.mask[rows, columns]
+            part = patch.mask.shown(0, rows, columns) if deferred else patch.mask[rows, columns]
             canvas[y : y + part.shape[0], x : x + part.shape[1]] = part
         return canvas
 
 
-def mask_part(masks: DeferredMasks, row: int, rows: slice, columns: slice) -> np.ndarray:
-    """`masks[row, rows, columns]`, as far as the picture reaches, decoding no more of the mask than that needs."""
-    y, x = masks.rows.nearest()[rows], masks.columns.nearest()[columns]
-    top, left = int(y.min()), int(x.min())
-    stored = masks.stored(row, (top, left, int(y.max()) + 1, int(x.max()) + 1))
-    return stored.take(x - left, axis=1).take(y - top, axis=0)
+def tiled_map(tiles: Sequence[DeferredMap]) -> np.ndarray:
+    """Maps on one canvas, which cover it without gap or overlap, as one."""
+    canvas = np.empty(tiles[0].shape, tiles[0].dtype)
+    for tile in tiles:
+        canvas[tile.inside] = tile.unpadded()
+    return canvas
 
 
 def untoned(images: Sequence[DeferredImage]) -> tuple[list[DeferredImage], np.ndarray]:
@@ -99,37 +98,20 @@ def untoned(images: Sequence[DeferredImage]) -> tuple[list[DeferredImage], np.nd
     """
     tone = images[0].tone
     if not all(image.tone is tone or np.array_equal(image.tone, tone) for image in images):
-        images, tone = [DeferredImage(np.asarray(unpadded(each).astype(_FLOAT32))) for each in images], PLAIN
-    stored_as_bytes = all(isinstance(image.pixels, Encoded) or image.pixels.dtype == _UINT8 for image in images)
-    dtype = _UINT8 if stored_as_bytes else _FLOAT32
-    return [unpadded(image)._changed(tone=PLAIN, dtype=dtype) for image in images], tone
+        images, tone = [DeferredImage(np.asarray(each.unpadded().astype(_FLOAT32))) for each in images], PLAIN
+    dtype = _UINT8 if all(image.stored_as_bytes for image in images) else _FLOAT32
+    return [image.unpadded()._changed(tone=PLAIN, dtype=dtype) for image in images], tone
 
 
-def retoned(pixels: np.ndarray | Tiles, tone: np.ndarray, like: DeferredImage) -> DeferredImage:
-    """The inverse of `untoned`: an image of `pixels` with the dtype of `like`, padded to its size if that is more."""
+def retoned(
+    pixels: np.ndarray | Tiles, tone: np.ndarray, parts: Sequence[DeferredImage], like: DeferredImage
+) -> DeferredImage:
+    """The inverse of `untoned`, for `pixels` made of the untoned `parts`. Padding and dtype are those of `like`."""
     image = TiledImage(pixels) if isinstance(pixels, Tiles) else DeferredImage(pixels)  # type: ignore[arg-type]
-    size = max(image.size[0], like.size[0]), max(image.size[1], like.size[1])
-    return image._changed(tone=tone, size=size, dtype=pixels.dtype if like.dtype == _UINT8 else like.dtype)
-
-
-def unpadded(picture: P) -> P:
-    return picture._changed(size=picture.extent)
-
-
-def zoomed(picture: P, height: int, width: int) -> P:
-    """The picture resized to (height, width), by changing any earlier resize rather than adding a second."""
-    return picture._changed(
-        rows=_zoomed(picture.rows, height), columns=_zoomed(picture.columns, width), size=(height, width)
-    )
-
-
-def _zoomed(axis: Axis, length: int) -> Axis:
-    shown, factor = axis.shown, length / len(axis.shown)
-    size = max(round(axis.size * factor), length)
-    first = min(round(min(shown[0], shown[-1]) * factor), size - length)
-    return axis._replace(
-        size=size, shown=range(first, first + length)[:: shown.step], method=axis.method or "half_pixel"
-    )
+    if image.size == like.extent and not isinstance(pixels, Tiles):
+        image = image._changed(size=like.size, origin=like.origin)
+    dtype = pixels.dtype if like.dtype == _UINT8 else like.dtype
+    return image._changed(tone=tone, dtype=dtype, from_bytes=all(part.from_bytes for part in parts))
 
 
 def _seen(view: range, start: int, length: int) -> tuple[int, slice]:

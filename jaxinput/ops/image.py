@@ -11,12 +11,14 @@ import numpy as np
 from jaxinput.errors import DataError
 from jaxinput.ops import codecs, colour_jitter
 from jaxinput.ops.deferred import Deferred, Expander
-from jaxinput.ops.picture import Picture
-from jaxinput.ops.render import PLAIN, render
-from jaxinput.ops.sampling import Axis
+from jaxinput.ops.picture import Picture, Size, fill_outside
+from jaxinput.ops.render import PLAIN, render, render_projected
+from jaxinput.ops.sampling import Axis, Method
 from jaxinput.ops.scratch import is_scratch, scratch
 
 _UINT8, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
+#: The colour of padding before any tone: a grey level or RGB. None is 0 after the tone so far.
+Fill = float | tuple[float, ...] | None
 
 
 class Encoded(NamedTuple):
@@ -27,7 +29,11 @@ class Encoded(NamedTuple):
 
 
 class DeferredImage(Picture):
-    """An [H, W, 3] image. It is uint8 until it is resized or normalised, and float32 from then on."""
+    """An [H, W, 3] image. It is uint8 until it is resized or normalised, and float32 from then on.
+
+    Attributes:
+        from_bytes: Whether the stored pixels are uint8, or were resampled from such. They then have a compact form.
+    """
 
     def __init__(self, pixels: np.ndarray | Encoded) -> None:
         if isinstance(pixels, Encoded):
@@ -35,7 +41,7 @@ class DeferredImage(Picture):
             self.dtype = _UINT8
         else:
             self.size, self.dtype = pixels.shape[:2], pixels.dtype
-        self.pixels, self.stored_size, self.tone = pixels, self.size, PLAIN
+        self.pixels, self.stored_size, self.tone, self.from_bytes = pixels, self.size, PLAIN, self.dtype == _UINT8
         self.rows, self.columns = Axis.of(range(self.size[0])), Axis.of(range(self.size[1]))
 
     @staticmethod
@@ -56,17 +62,43 @@ class DeferredImage(Picture):
     def shape(self) -> tuple[int, ...]:  # type: ignore[override]
         return (*self.size, 3)
 
+    @property
+    def normalized(self) -> bool:
+        return self.tone is not PLAIN and not np.array_equal(self.tone[:2], PLAIN[:2])
+
+    @property
+    def stored_as_bytes(self) -> bool:
+        return isinstance(self.pixels, Encoded) or self.pixels.dtype == _UINT8
+
+    @property
+    def unmoved(self) -> bool:
+        """Whether the stored pixels are shown as they are, padding aside."""
+        height, width = self.stored_size
+        return self.projection is None and self.rows == Axis.of(range(height)) and self.columns == Axis.of(range(width))
+
     def resized(self, *args: Any, **kwargs: Any) -> Self:
         resized = super().resized(*args, **kwargs)
         resized.dtype = _FLOAT32
         return resized
 
-    def padded(self, height: int, width: int) -> Self:
-        if self.extent != self.size and self.tone[2].any():
-            return self._flattened().padded(height, width)
-        padded = super().padded(height, width)
-        padded.tone = PLAIN if self.tone is PLAIN else _without_fill(self.tone.tobytes())
+    def padded(self, height: int, width: int, origin: Size = (0, 0), fill: Fill = None) -> Self:
+        tone = self.tone if self.tone is PLAIN and fill is None else _filled(self.tone.tobytes(), fill)
+        refilled = self.extent != self.size and not np.array_equal(tone[2], self.tone[2])
+        padded = Picture.padded(self._flattened() if refilled else self, height, width, origin)
+        padded.tone = tone
         return padded
+
+    def projected(self, sources: np.ndarray, size: Size, method: Method | None, fill: Fill = None) -> Self:
+        projected = super().projected(sources, size, method)
+        assert projected.projection is not None
+        stored = _untoned(self.tone, np.zeros(3)) if fill is None else np.broadcast_to(fill, 3)
+        projected.projection = projected.projection._replace(fill=tuple(stored.tolist()))
+        projected.dtype = _FLOAT32 if method else self.dtype
+        return projected
+
+    def showing(self, pixels: np.ndarray) -> "DeferredImage":
+        """Other stored `pixels`, for the whole canvas, under this image's tone."""
+        return DeferredImage(pixels)._changed(tone=self.tone, dtype=self.dtype, from_bytes=self.from_bytes)
 
     def toned(self, tone: np.ndarray) -> Self:
         """Every value, padding included, times `tone[0]` plus `tone[1]`. Padding added later is still 0."""
@@ -86,31 +118,52 @@ class DeferredImage(Picture):
         self._render(*self._stored(), out, top, left)
 
     def compact(self, key: str, capacity: int) -> dict[str, Any] | None:
-        if not isinstance(self.pixels, Encoded) and self.pixels.dtype != _UINT8:
+        if not self.from_bytes:
             return None
-        return {
-            key: self._changed(tone=PLAIN, dtype=_UINT8),
-            f"{key}_regions": np.array([(0, 0, *self.extent)], np.int32),
-        }
+        return {key: self._changed(tone=PLAIN, dtype=_UINT8), f"{key}_regions": self._regions()}
 
     def expander(self, key: str) -> Expander:
         return ExpandImage(key, self.tone, self.dtype)
 
+    def _regions(self) -> np.ndarray:
+        rows, columns = self.inside
+        return np.array([(rows.start, columns.start, rows.stop, columns.stop)], np.int32)
+
     def _flattened(self) -> Any:
-        return DeferredImage(np.asarray(self if self.dtype == _UINT8 else self.astype(_FLOAT32)))
+        """The tone stays pending, so that an edit which only some examples get leaves all with one compact form."""
+        tone = np.vstack([PLAIN[:2], _untoned(self.tone, self.tone[2])]) if self.extent != self.size else PLAIN
+        return self.showing(np.asarray(self._changed(tone=tone, dtype=_UINT8 if self.dtype == _UINT8 else _FLOAT32)))
 
     def _render(self, pixels: np.ndarray, reduction: int, out: np.ndarray, top: int, left: int) -> None:
-        rows, columns = self.rows.taps(reduction), self.columns.taps(reduction)
-        render(pixels, rows, columns, self.tone, out, (top, left, *self.size), stream=not is_scratch(out))
+        (height, width), (down, across), stream = self.size, self.origin, not is_scratch(out)
+        if down or across or self.projection is not None:
+            fill = np.rint(self.tone[2]).clip(0, 255) if out.dtype == _UINT8 else self.tone[2]
+            fill_outside(out[top : top + height, left : left + width], self.inside, fill)
+            (height, width), top, left = self.extent, top + down, left + across
+        region = top, left, height, width
+        if self.projection is None:
+            rows, columns = self.rows.taps(reduction), self.columns.taps(reduction)
+            clip = self.from_bytes and self.rows.method == "bicubic"
+            return render(pixels, rows, columns, self.tone, out, region, stream=stream, clip=clip)
+        projection = self.projection.shown(self.rows, self.columns, reduction)
+        if projection.method == "bilinear" and pixels.dtype == _UINT8 and min(pixels.shape[:2]) > 1:
+            return render_projected(pixels, projection, self.tone, out, region, stream=stream)
+        pixels = projection.sample(pixels, self.extent, projection.fill)
+        rows, columns = Axis.of(range(height)).taps(), Axis.of(range(width)).taps()
+        render(pixels, rows, columns, self.tone, out, region, stream=stream, clip=self.from_bytes)
 
     def _stored(self) -> tuple[np.ndarray, int]:
         """The pixels, and how many times smaller than full size they were decoded."""
         if not isinstance(self.pixels, Encoded):
             return self.pixels, 1
-        height, width = (
-            math.ceil(full * axis.size / max(len(axis.source) * (axis.window[1] - axis.window[0]), axis.size))
-            for full, axis in zip(self.stored_size, (self.rows, self.columns), strict=True)
-        )
+        if self.projection is not None:
+            step = max(self.projection.shown(self.rows, self.columns).least_step, 1.0)
+            height, width = (math.ceil(full / step) for full in self.stored_size)
+        else:
+            height, width = (
+                math.ceil(full * axis.size / max(len(axis.source) * (axis.window[1] - axis.window[0]), axis.size))
+                for full, axis in zip(self.stored_size, (self.rows, self.columns), strict=True)
+            )
         pixels = codecs.decode(self.pixels.data, orientation=self.pixels.orientation, min_size=(height, width))
         for reduction in (1, 2, 4, 8):
             if pixels.shape[:2] == tuple(-(-side // reduction) for side in self.stored_size):
@@ -125,8 +178,15 @@ def _composed(first: bytes, second: bytes) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=64)
-def _without_fill(tone: bytes) -> np.ndarray:
-    return np.vstack([np.frombuffer(tone, _FLOAT32, 6).reshape(2, 3), PLAIN[2]])
+def _filled(tone: bytes, fill: Fill) -> np.ndarray:
+    scale, bias = np.frombuffer(tone, _FLOAT32, 6).reshape(2, 3)
+    filled = np.stack([scale, bias, PLAIN[2] if fill is None else np.array(fill, _FLOAT32) * scale + bias])
+    return PLAIN if np.array_equal(filled, PLAIN) else filled
+
+
+def _untoned(tone: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The stored pixel that `tone` turns into `values`."""
+    return ((values - tone[1].astype(np.float64)) / tone[0]).astype(_FLOAT32)
 
 
 class JitteredImage(DeferredImage):
@@ -134,13 +194,14 @@ class JitteredImage(DeferredImage):
 
     pixels: Any
 
-    def __init__(self, image: DeferredImage, amounts: np.ndarray) -> None:
-        """`amounts` is as in `colour_jitter`, and `image` is not normalised."""
+    def __init__(self, image: DeferredImage, amounts: np.ndarray, *, on_host: bool = False) -> None:
+        """`amounts` is as in `colour_jitter`, and `image` is not normalised. `on_host` rules out a compact form."""
         super().__init__(_Jitter(image, amounts))  # type: ignore[arg-type]
+        self._on_host = on_host
 
     def draw(self, out: np.ndarray, top: int, left: int) -> None:
         whole = out.shape[:2] == self.size == self.stored_size and (top, left) == (0, 0)
-        if whole and out.dtype == _FLOAT32 and self._unmoved():
+        if whole and out.dtype == _FLOAT32 and self.unmoved:
             return self.pixels.write(out, self.tone)
         with scratch(self.pixels.shape) as pixels:
             self.pixels.write(pixels)
@@ -148,22 +209,20 @@ class JitteredImage(DeferredImage):
 
     def compact(self, key: str, capacity: int) -> dict[str, Any] | None:
         """The image before its jitter, and the amounts. Of later edits, only flips and padding can go before it."""
-        image = self.pixels.image
-        if not self._unmoved():
-            if not self._changed(columns=self.columns.sliced(slice(None, None, -1)))._unmoved():
-                return None
-            image = image.flipped()
-        if isinstance(image, JitteredImage) or image.compact(key, capacity) is None:
+        jittered, image = self, self.pixels.image
+        if self._on_host or not image.from_bytes:
+            return None
+        if self.rows.source.step < 0:
+            jittered, image = jittered.unpadded().flipped(0), image.flipped(0)
+        if self.columns.source.step < 0:
+            jittered, image = jittered.unpadded().flipped(1), image.flipped(1)
+        if not jittered.unmoved:
             return None
         return {
-            key: image.padded(*self.size).astype(_UINT8),
-            f"{key}_regions": np.array([(0, 0, *self.extent)], np.int32),
+            key: image.padded(*self.size, self.origin).astype(_UINT8),
+            f"{key}_regions": self._regions(),
             f"{key}_jitter": self.pixels.amounts,
         }
-
-    def _unmoved(self) -> bool:
-        height, width = self.stored_size
-        return self.rows == Axis.of(range(height)) and self.columns == Axis.of(range(width))
 
 
 class _Jitter(Deferred):

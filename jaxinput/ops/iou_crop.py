@@ -37,25 +37,6 @@ def search(draws: np.ndarray, boxes: np.ndarray, min_iou: float, min_side: float
 
 
 @small_kernel
-def crop_boxes(boxes: np.ndarray, window: Window) -> tuple[np.ndarray, np.ndarray]:
-    """All the boxes, cut to the window and as fractions of it, and the rows whose centres lie inside it."""
-    cropped = np.empty_like(boxes)
-    kept = np.empty(len(boxes), np.int64)
-    count = 0
-    for n in range(len(boxes)):
-        inside = True
-        for axis in range(2):
-            start, stop = _f32(window[axis]), _f32(window[axis + 2])
-            inside &= _holds_centre(start, stop, boxes[n, axis], boxes[n, axis + 2])
-            for c in (axis, axis + 2):
-                cropped[n, c] = (min(max(boxes[n, c], start), stop) - start) / (stop - start)
-        if inside:
-            kept[count] = n
-            count += 1
-    return cropped, kept[:count]
-
-
-@small_kernel
 def _span(size_draw: float, place_draw: float, min_side: float) -> tuple[Any, Any]:
     side = min_side + size_draw * (1 - min_side)
     start = place_draw * (1 - side)

@@ -28,7 +28,7 @@ class MaskCrops(Deferred):
         self.shape, self.dtype = (len(fractions), side + 2 * BORDER, side + 2 * BORDER), np.dtype(np.float32)
 
     def write(self, out: np.ndarray) -> None:
-        masks, side = self.masks, self.side
+        masks, side = self.masks.axis_aligned(), self.side
         (height, width), stored_rows, stored_columns = masks.size, masks.rows.nearest(), masks.columns.nearest()
         scratch = np.empty(self.shape[1:], np.float32) if out.dtype == np.uint8 else None
         for n, (top, left, bottom, right) in enumerate(self.fractions.tolist()):

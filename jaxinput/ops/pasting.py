@@ -4,6 +4,21 @@ import math
 
 import numpy as np
 
+from jaxinput.ops.masks import DeferredMasks
+from jaxinput.ops.projection import inverse
+from jaxinput.ops.warp import Warp, move_picture
+
+
+def paste_warped_mask(mask: np.ndarray, box: np.ndarray, original_box: np.ndarray, warp: Warp) -> np.ndarray:
+    """`paste_mask` on the warp's input, for a mask that spans `box` on its output. `original_box` is that box there."""
+    matrix = warp.matrix
+    if not (matrix[0, 1] or matrix[1, 0] or matrix[2, :2].any()):
+        return paste_mask(
+            mask[:: -1 if matrix[0, 0] < 0 else 1, :: -1 if matrix[1, 1] < 0 else 1], original_box, *warp.size
+        )
+    pasted = DeferredMasks([paste_mask(mask, box, *warp.output_size)], warp.output_size)
+    return np.asarray(move_picture(Warp.projective(warp.output_size, inverse(matrix), warp.size), pasted))[0]
+
 
 def paste_mask(mask: np.ndarray, box: np.ndarray, height: int, width: int) -> np.ndarray:
     """Column-major uint8 [height, width]: 1 where the [h, w] probabilities, stretched over `box`, reach a half.

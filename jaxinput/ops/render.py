@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxinput.ops import simd
 from jaxinput.ops.jit import inner_kernel, kernel
+from jaxinput.ops.projection import Bounds, Projection
 
 Taps = tuple[np.ndarray, np.ndarray]
 
@@ -39,6 +40,7 @@ def render(
     region: tuple[int, int, int, int],
     *,
     stream: bool = True,
+    clip: bool = False,
 ) -> None:
     """Draws `pixels` at the top left of a region of `out`, and pads the rest of that region.
 
@@ -49,7 +51,35 @@ def render(
         out: C-contiguous [H, W, 3] of float32, bfloat16, float16 or uint8. Values are rounded to nearest.
         region: (top, left, height, width).
         stream: Write past the cache. It pays unless `out` is about to be read.
+        clip: Keep the pixels within 0..255, which a filter of more than two taps may overshoot.
     """
+    stored, tone, target, kind = _prepared(pixels, tone, out)
+    _render(stored, rows, columns, tone, target, kind, out.itemsize, region, stream, clip)
+
+
+def render_projected(
+    pixels: np.ndarray,
+    projection: Projection,
+    tone: np.ndarray,
+    out: np.ndarray,
+    region: tuple[int, int, int, int],
+    *,
+    stream: bool = True,
+) -> None:
+    """Draws all of the region by bilinear sampling. `pixels` is uint8, at least 2 x 2; the rest is as in `render`."""
+    top, left, height, width = region
+    if pixels.dtype != np.uint8 or min(pixels.shape[:2]) < 2:
+        raise ValueError(f"Cannot project {pixels.dtype} {list(pixels.shape)}.")
+    if min(top, left) < 0 or top + height > out.shape[0] or left + width > out.shape[1]:
+        raise ValueError("The region lies outside the canvas.")
+    stored, tone, target, kind = _prepared(pixels, tone, out)
+    fill, written = np.array(projection.fill, np.float32), (3 * left * out.itemsize, 3 * (left + width) * out.itemsize)
+    place = projection.matrix, projection.bounds
+    _project(stored, *place, fill, tone, target[top : top + height], kind, width, written, stream)
+
+
+def _prepared(pixels: np.ndarray, tone: np.ndarray, out: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
+    """The three as the kernels take them, and the kind of rounding."""
     if out.dtype not in _KINDS or not out.flags.c_contiguous:
         raise ValueError(f"Images are written as contiguous {', '.join(map(str, _KINDS))}, not as {out.dtype}.")
     kind = _KINDS[out.dtype]
@@ -57,8 +87,7 @@ def render(
         kind, tone = _PLAIN_UINT8, _ROUNDING
     stored = np.ascontiguousarray(pixels).reshape(len(pixels), -1)
     stored.flags.writeable = False  # Numba would compile writable input separately.
-    target = out.reshape(len(out), -1).view(np.uint8)
-    _render(stored, rows, columns, tone, target, kind, out.itemsize, region, stream)
+    return stored, tone, out.reshape(len(out), -1).view(np.uint8), kind
 
 
 @kernel
@@ -72,6 +101,7 @@ def _render(
     itemsize: int,
     region: tuple[int, int, int, int],
     stream: bool,
+    clip: bool,
 ) -> None:
     top, left, height, width = region
     begin, end = 3 * left * itemsize, 3 * (left + width) * itemsize
@@ -89,7 +119,7 @@ def _render(
     finished = lines.view(np.uint8) if kind == _FLOAT32 else np.empty((2, length * itemsize), np.uint8)
     blended = np.zeros(last - first + _SPARE, np.float32)
     offsets, weights = _column_tables(columns[0], columns[1], first)
-    buffers, tables = (blended, lines, finished), (offsets, weights, columns[0].shape)
+    buffers, tables = (blended, lines, finished), (offsets, weights, columns[0].shape, clip)
     _draw(pixels, (first, last), rows, tables, tone, buffers, kind, out[top : top + height], (begin, end), stream)
     simd.fence()
 
@@ -126,7 +156,7 @@ def _draw(
     pixels: np.ndarray,
     read: tuple[int, int],
     rows: Taps,
-    columns: tuple[np.ndarray, np.ndarray, tuple[int, int]],
+    columns: tuple[np.ndarray, np.ndarray, tuple[int, int], bool],
     tone: np.ndarray,
     buffers: tuple[np.ndarray, np.ndarray, np.ndarray],
     kind: int,
@@ -135,7 +165,7 @@ def _draw(
     stream: bool,
 ) -> None:
     (first, last), (begin, end), (index, weight) = read, written, rows
-    (offsets, weights, (count, taps)), (blended, lines, finished) = columns, buffers
+    (offsets, weights, (count, taps), clip), (blended, lines, finished) = columns, buffers
     scale = (tone[0, 0], tone[0, 1], tone[0, 2], tone[0, 2])
     bias = (tone[1, 0], tone[1, 1], tone[1, 2], tone[1, 2])
     for turn in range(2):
@@ -171,6 +201,8 @@ def _draw(
             _blend_columns(blended, offsets, weights, 4, scale, bias, line)
         else:
             _blend_columns(blended, offsets, weights, taps, scale, bias, line)
+        if clip:
+            _clip(line[: 3 * count], tone)
         _send(previous, target, sent, stream)
         padding = line[3 * count :]
         for x in range(_CHUNK + 1):
@@ -212,6 +244,81 @@ def _blend_columns(
         for k in range(1, taps):
             pixel = simd.add(pixel, simd.weigh(line, offsets[at + np.uint64(k)], weights[at + np.uint64(k)]))
         simd.store(out, 3 * x, pixel, scale, bias)
+
+
+@inner_kernel
+def _clip(line: np.ndarray, tone: np.ndarray) -> None:
+    for c in range(3):
+        low, high = tone[1, c], np.float32(255) * tone[0, c] + tone[1, c]
+        for x in range(c, len(line), 3):
+            line[x] = low if line[x] < low else high if line[x] > high else line[x]
+
+
+@kernel
+def _project(
+    pixels: np.ndarray,
+    matrix: np.ndarray,
+    bounds: Bounds,
+    fill: np.ndarray,
+    tone: np.ndarray,
+    out: np.ndarray,
+    kind: int,
+    width: int,
+    written: tuple[int, int],
+    stream: bool,
+) -> None:
+    line = np.empty((3 * width + 19) // 16 * 16, np.float32)
+    finished = line.view(np.uint8) if kind == _FLOAT32 else np.empty(line.nbytes, np.uint8)
+    offsets, shares = np.empty(width, np.int32), np.empty((2, width), np.float32)
+    stored, stride = pixels.reshape(-1), pixels.shape[1]
+    # The last pixels are read from a copy, since the two spare bytes after them lie outside the picture.
+    last = len(stored) - stride - 6
+    corner = np.zeros(16, np.uint8)
+    for n in range(6):
+        corner[n], corner[8 + n] = stored[last + n], stored[last + stride + n]
+    scale = (tone[0, 0], tone[0, 1], tone[0, 2], tone[0, 2])
+    bias = (tone[1, 0], tone[1, 1], tone[1, 2], tone[1, 2])
+    for y in range(len(out)):
+        _locate(matrix, bounds, y, (len(pixels), stride // 3), offsets, shares[0], shares[1])
+        for x in range(width):
+            at = offsets[x]
+            if 0 <= at < last:
+                pixel = simd.interpolate_bytes(stored, at, stride, shares[0, x], shares[1, x])
+            elif at < 0:
+                pixel = (fill[0], fill[1], fill[2], fill[2])
+            else:
+                pixel = simd.interpolate_bytes(corner, 0, 8, shares[0, x], shares[1, x])
+            simd.store(line, 3 * x, pixel, scale, bias)
+        _convert(line[: 3 * width], finished, kind)
+        _send(finished, out[y, written[0] : written[1]], 0, stream)
+    simd.fence()
+
+
+@inner_kernel
+def _locate(
+    matrix: np.ndarray,
+    bounds: Bounds,
+    y: int,
+    stored: tuple[int, int],
+    offsets: np.ndarray,
+    downs: np.ndarray,
+    acrosses: np.ndarray,
+) -> None:
+    """For each pixel of a row, the first of the four that it blends (or -1), and the shares of the others."""
+    f32, i32 = np.float32, np.int32
+    starts = f32(matrix[0, 0] * y + matrix[0, 2]), f32(matrix[1, 0] * y + matrix[1, 2])
+    steps, first_depth = (f32(matrix[0, 1]), f32(matrix[1, 1]), f32(matrix[2, 1])), f32(matrix[2, 0] * y + matrix[2, 2])
+    top, left, bottom, right = f32(bounds[0]), f32(bounds[1]), f32(bounds[2]), f32(bounds[3])
+    last_row, last_column, zero = f32(stored[0] - 1), f32(stored[1] - 1), f32(0)
+    for x in range(len(offsets)):
+        depth = first_depth + steps[2] * f32(i32(x))
+        down, across = (starts[0] + steps[0] * f32(i32(x))) / depth, (starts[1] + steps[1] * f32(i32(x))) / depth
+        inside = (depth > 0) & (down >= top) & (down < bottom) & (across >= left) & (across < right)
+        down, across = down if down > 0 else zero, across if across > 0 else zero  # Also catches NaN.
+        down, across = down if down < last_row else last_row, across if across < last_column else last_column
+        row, column = i32(min(i32(down), i32(stored[0] - 2))), i32(min(i32(across), i32(stored[1] - 2)))
+        offsets[x] = i32(i32(i32(row * i32(stored[1])) + column) * i32(3)) if inside else i32(-1)
+        downs[x], acrosses[x] = down - f32(row), across - f32(column)
 
 
 @inner_kernel

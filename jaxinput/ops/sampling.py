@@ -7,19 +7,23 @@ import numpy as np
 from jaxinput.ops.jit import small_kernel
 
 #: How a resize from n to m samples places output d.
-#: "half_pixel": at (d + 0.5) * n / m - 0.5, bilinear, as TensorFlow 2 and OpenCV do.
+#: "half_pixel" or "bilinear": at (d + 0.5) * n / m - 0.5, bilinear, as TensorFlow 2 and OpenCV do.
 #: "legacy": at d * n / m, bilinear, as TensorFlow 1 does.
 #: "corners": evenly from the first to the last position of a window, bilinear, as `crop_and_resize` does.
 #: "antialias": as "half_pixel", with the triangle widened when shrinking, as Pillow's bilinear filter does.
-Method = Literal["half_pixel", "legacy", "corners", "antialias"]
+#: "bicubic": likewise with a cubic (a = -0.5), as Pillow's bicubic filter does.
+#: "nearest": the sample that the position of "half_pixel" falls in.
+Method = Literal["half_pixel", "bilinear", "legacy", "corners", "antialias", "bicubic", "nearest"]
 
-_HALF_PIXEL, _LEGACY, _CORNERS, _ANTIALIAS = range(4)
+_HALF_PIXEL, _LEGACY, _CORNERS, _ANTIALIAS, _BICUBIC = range(5)
 _CODES = {
     None: _LEGACY,
     "half_pixel": _HALF_PIXEL,
+    "bilinear": _HALF_PIXEL,
     "legacy": _LEGACY,
     "corners": _CORNERS,
     "antialias": _ANTIALIAS,
+    "bicubic": _BICUBIC,
 }
 
 
@@ -41,12 +45,43 @@ class Axis(NamedTuple):
             return Axis.of(self.source[part])
         return Axis(self.source, self.size, self.shown[part], self.method, self.window)
 
+    def zoomed(self, length: int) -> "Axis":
+        """The same view in `length` samples."""
+        shown, factor = self.shown, length / len(self.shown)
+        size = max(round(self.size * factor), length)
+        first = min(round(min(shown[0], shown[-1]) * factor), size - length)
+        return self._replace(
+            size=size, shown=range(first, first + length)[:: shown.step], method=self.method or "half_pixel"
+        )
+
+    @property
+    def is_bilinear(self) -> bool:
+        """Whether each sample blends just the two stored ones around its position."""
+        if self.method == "antialias":
+            return self.size >= len(self.source)
+        return self.method not in ("bicubic", "nearest")
+
+    def positions(self) -> tuple[float, float]:
+        """(a, b): shown sample n lies at a * n + b, counted in stored samples."""
+        count = len(self.source)
+        if self.method == "corners":
+            first, last = self.window
+            ratio, start = (last - first) * (count - 1) / max(self.size - 1, 1), first * (count - 1)
+        else:
+            ratio = count / self.size
+            start = 0.0 if self.method == "legacy" else (ratio - 1) / 2
+        start += ratio * self.shown.start
+        return self.source.step * ratio * self.shown.step, self.source.start + self.source.step * start
+
     def taps(self, reduction: int = 1) -> tuple[np.ndarray, np.ndarray]:
         """For each shown sample, the stored samples that it blends and their weights: two [L, K] arrays.
 
         With `reduction`, the indices are those of a picture stored that many times smaller.
         """
         source, shown = self.source, self.shown
+        if self.method == "nearest":
+            index = (self.nearest() // reduction).astype(np.uint32)
+            return np.stack([index, index], axis=1), np.tile(np.array([1, 0], np.float32), (len(index), 1))
         return _taps(
             (source.start, source.step, len(source)),
             (shown.start, shown.step, len(shown)),
@@ -88,7 +123,8 @@ def _taps(
     # In a reduced picture the source range begins `phase` full-size samples into its first sample.
     phase = start % reduction if step > 0 else reduction - 1 - start % reduction
     last = (phase + count - 1) // reduction
-    radius = max(count / size / reduction, 1.0) if method == _ANTIALIAS else 1.0
+    spread = max(count / size / reduction, 1.0) if method >= _ANTIALIAS else 1.0
+    radius = 2 * spread if method == _BICUBIC else spread
     width = int(np.ceil(2 * radius))
     index = np.empty((shown[2], width), np.uint32)
     weight = np.zeros((shown[2], width), np.float32)
@@ -108,8 +144,16 @@ def _taps(
         else:
             total = 0.0
             for k in range(max(-first, 0), min(width, last + 1 - first)):
-                weight[n, k] = max(1 - abs(first + k - p) / radius, 0.0)
+                away = abs(first + k - p) / spread
+                weight[n, k] = _cubic(away) if method == _BICUBIC else max(1 - away, 0.0)
                 total += weight[n, k]
             for k in range(width):
                 weight[n, k] /= total
     return index, weight
+
+
+@small_kernel
+def _cubic(away: float) -> float:
+    if away < 1:
+        return (1.5 * away - 2.5) * away * away + 1
+    return ((2.5 - 0.5 * away) * away - 4) * away + 2 if away < 2 else 0.0

@@ -113,6 +113,31 @@ def interpolate_two(_: Any, line: Any, at: Any, share: Any, out: Any, x: Any, sc
 
 
 @intrinsic
+def interpolate_bytes(_: Any, pixels: Any, at: Any, stride: Any, down: Any, across: Any) -> Any:
+    """The bilinear blend of the RGB pixel at `pixels[at]`, the next, and the two `stride` bytes on.
+
+    It reads eight bytes of each row, which is two more than it uses.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def between(a: Any, b: Any, share: Any) -> Any:
+            return builder.fadd(a, builder.fmul(builder.fsub(b, a), share))
+
+        def row(start: Any) -> Any:
+            loaded = _load(builder, _pointer(context, builder, pixels, args[0], start, ir.VectorType(ir.IntType(8), 8)))
+            return builder.sitofp(builder.zext(loaded, ir.VectorType(_INT, 8)), ir.VectorType(_FLOAT, 8))
+
+        share = _splat(builder, args[3])
+        pair = between(
+            row(args[1]), row(builder.add(args[1], args[2])), builder.shuffle_vector(share, share, _lanes(0, 8))
+        )
+        left, right = (builder.shuffle_vector(pair, pair, _lanes(first, 4)) for first in (0, 3))
+        return _unpack(context, builder, between(left, right, _splat(builder, args[4])))
+
+    return _QUAD(pixels, types.intp, types.intp, types.float32, types.float32), emit
+
+
+@intrinsic
 def to_boundary(_: Any, array: Any) -> Any:
     """The bytes from the start of `array` to the next 64-byte boundary."""
 

@@ -7,8 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxinput.errors import DataError
+from jaxinput.ops import warp_parts as parts
 from jaxinput.ops.deferred import Deferred, Expander
+from jaxinput.ops.image import DeferredImage
 from jaxinput.ops.jit import kernel
+from jaxinput.ops.warp import Warp, move_picture
 
 _UINT8, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
 
@@ -47,6 +51,24 @@ class DeferredClip(Deferred):
 
     def expander(self, key: str) -> Expander:
         return functools.partial(_expand, key, self.scaling, self.dtype)
+
+
+def move_frames(frames: np.ndarray, warp: Warp) -> np.ndarray:
+    """[T, H, W, C] frames after a warp. Flips and crops give a view; otherwise they are uint8 or float32."""
+    if all(isinstance(part, parts.Flip | parts.Crop) for part in warp.parts):
+        for part in warp.parts:
+            if isinstance(part, parts.Crop):
+                (top, left), (height, width) = part.corner, part.window
+                frames = frames[:, top : top + height, left : left + width]
+            elif isinstance(part, parts.Flip):
+                frames = frames[:, :, ::-1] if part.axis else frames[:, ::-1]
+        return frames
+    if frames.shape[3] not in (1, 3):
+        raise DataError(f"Only grey and RGB clips can be resized, and this one has {frames.shape[3]} channels.")
+    out = np.empty((len(frames), *warp.output_size, 3), _UINT8 if frames.dtype == _UINT8 else _FLOAT32)
+    for frame, into in zip(frames, out, strict=True):
+        move_picture(warp, DeferredImage.of(frame)).astype(out.dtype).write(into)
+    return out[..., : frames.shape[3]]
 
 
 def _expand(key: str, scaling: Scaling, dtype: np.dtype, parts: Mapping[str, Any]) -> Any:

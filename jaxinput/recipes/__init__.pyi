@@ -1,5 +1,7 @@
 from .base import Recipe as Recipe
+from .buckets import Buckets as Buckets
 from .classification import Classification as Classification
+from .detectors import Detector as Detector
 from .efficientdet import EfficientDet as EfficientDet
 from .mask_rcnn import MaskRCNN as MaskRCNN
 from .retinanet import RetinaNet as RetinaNet

@@ -11,12 +11,13 @@ import numpy as np
 from jaxinput import transforms as t
 from jaxinput.errors import ConfigError
 from jaxinput.ops import canvases
-from jaxinput.recipes.base import Buckets, Mode
+from jaxinput.recipes.base import Mode
+from jaxinput.recipes.buckets import Buckets
 from jaxinput.recipes.images import ImageRecipe
 from jaxinput.settings import Positive, Size, Threshold, height_width
 from jaxinput.source import Source
 from jaxinput.transforms.base import Transform
-from jaxinput.transforms.geometry import Interpolation
+from jaxinput.transforms.resizes import Interpolation
 
 _FOR_CROPS = ("area_range", "aspect_range", "crop_fraction")
 _FOR_ANY_SIZE = ("max_side", "max_shapes", "size_multiple", "pixel_mask")
@@ -66,26 +67,36 @@ class Classification(ImageRecipe):
             if name in idle:
                 raise ConfigError(f"{name} has no effect with image_size={self.image_size}. It needs {needed}.")
         if self.image_size is not None:
-            self._shared(t.Layout).check_canvas(*height_width(self.image_size))
+            self._layout().check_canvas(*height_width(self.image_size))
 
-    def _transforms(self, mode: Mode) -> Iterable[Transform | None]:
+    def make_transforms(self, mode: Mode) -> Iterable[Transform | None]:
         train, any_size = mode == "train", self.image_size is None
         return [
             t.Decode(scaled=self.scaled_decoding),
-            self._shared(t.LimitSize if any_size else t.RandomResizedCrop if train else t.ResizedCenterCrop),
+            self._resize(train),
             t.RandomFlip() if train and self.input_rand_hflip else None,
-            self._shared(t.Normalize),
-            self._shared(t.PadWithSizes) if any_size else None,
-            self._shared(t.Cast),
+            self._normalize(),
+            t.PadWithSizes(pixel_mask=self.pixel_mask) if any_size else None,
+            t.Cast(dtype=self.dtype),
             t.RequireLabel() if mode != "predict" else None,
             t.ToBGR() if self.channel_order == "BGR" else None,
-            self._shared(t.Layout),
+            self._layout(),
         ]
 
-    def _outputs(self, mode: Mode) -> tuple[str, ...]:
+    def _resize(self, train: bool) -> Transform:
+        size, method = self.image_size, self.interpolation
+        if size is None:
+            return t.LimitSize(max_side=self.max_side, interpolation=method)
+        if not train:
+            return t.ResizedCenterCrop(image_size=size, interpolation=method, crop_fraction=self.crop_fraction)
+        return t.RandomResizedCrop(
+            image_size=size, interpolation=method, area_range=self.area_range, aspect_range=self.aspect_range
+        )
+
+    def batch_keys(self, mode: Mode) -> tuple[str, ...]:
         return ("images",) if mode == "predict" else ("images", "labels")
 
-    def _buckets(self, source: Source, mode: Mode) -> Buckets | None:
+    def make_buckets(self, source: Source, mode: Mode) -> Buckets | None:
         if self.image_size is not None:
             return None
         sizes = source.image_sizes()
@@ -99,4 +110,4 @@ class Classification(ImageRecipe):
         # An unreadable record stays in the plan, to fail or be skipped at its step, where most substitutes are.
         assignment = np.full(len(source), np.bincount(chosen).argmax(), np.int8)
         assignment[known] = chosen
-        return Buckets(assignment, [{"_canvas": shape} for shape in shapes])
+        return Buckets.with_canvases(assignment, shapes)

@@ -5,21 +5,24 @@ from collections.abc import Iterable, Mapping
 from typing import ClassVar
 
 from jaxinput import transforms as t
-from jaxinput.ops.anchors import Anchors
 from jaxinput.recipes.base import Mode, require_fields
-from jaxinput.recipes.images import Detector
-from jaxinput.settings import Positive, Size, height_width
+from jaxinput.recipes.detectors import AnchorDetector
+from jaxinput.settings import Positive, Size, height_width, settings_of
 from jaxinput.source import Source
 from jaxinput.transforms.base import Transform
-from jaxinput.transforms.geometry import Interpolation
 from jaxinput.transforms.labels import Pyramid
 from jaxinput.transforms.policies import policy_transform
+from jaxinput.transforms.resizes import Interpolation
 
 _TARGETS = ("cls_targets_*", "box_targets_*")
+_AUGMIX = (
+    'insert(transforms.AugMix(policy="v0"), before="resize", modes="train") on a recipe without autoaugment_policy, '
+    "which would augment a second time"
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class EfficientDet(Pyramid, Detector):
+class EfficientDet(AnchorDetector, Pyramid):
     """The defaults are D0's.
 
     Attributes:
@@ -44,44 +47,52 @@ class EfficientDet(Pyramid, Detector):
     grid_mask: bool = False
 
     spellings: ClassVar[Mapping[str, str]] = {
-        **Detector.spellings,
-        "use_augmix": 'recipe.insert(transforms.AugMix(), before="flip")',
+        **AnchorDetector.spellings,
+        "use_augmix": _AUGMIX,
+        "augmix_params": _AUGMIX + "; the three numbers are its width, depth and alpha",
         "heads": "include_mask=True for the segmentation head",
         "regenerate_source_id": "no setting: source_ids holds the record's index wherever the ids do not fit",
     }
 
     @property
-    def anchors(self) -> Anchors:
-        return self.anchors_for(height_width(self.image_size))
+    def _canvas(self) -> tuple[int, int]:
+        return height_width(self.image_size)
 
     def validate(self) -> None:
         super().validate()
-        self._shared(t.Layout).check_canvas(*height_width(self.image_size))
+        self._layout().check_canvas(*self._canvas)
 
-    def _transforms(self, mode: Mode) -> Iterable[Transform | None]:
+    def make_transforms(self, mode: Mode) -> Iterable[Transform | None]:
         train, labelled = mode == "train", mode != "predict"
-        fit = {} if train else {"target_size": None, "jitter_min": 1, "jitter_max": 1}
+        resize = t.ScaleJitter(image_size=self.image_size, interpolation=self.interpolation)
+        jitter = dataclasses.replace(
+            resize, target_size=self.target_size, jitter_min=self.jitter_min, jitter_max=self.jitter_max
+        )
+        masks = t.ImageMasks(max_instances_per_image=self.max_instances_per_image, include_mask=self.include_mask)
         return [
             t.Decode(masks=self.include_mask or "masks" in self.keep, scaled=self.scaled_decoding),
-            self._shared(t.CleanBoxes, required=labelled),
+            self._clean_boxes(mode),
             t.DropCrowds() if train and self.skip_crowd_during_training else None,
             t.GridMask() if train and self.grid_mask else None,
             policy_transform(self.autoaugment_policy) if train and self.autoaugment_policy else None,
             t.RandomFlip() if train and self.input_rand_hflip else None,
-            self._shared(t.ScaleJitter, **fit),
-            self._shared(t.Normalize),
-            self._shared(t.Pad),
+            jitter if train else resize,
+            self._normalize(),
+            t.Pad(image_size=self.image_size),
             t.Normalize(name="scale_range", mean_rgb=127.5, stddev_rgb=127.5) if self.scale_range else None,
-            self._shared(t.LabelAnchors) if labelled else None,
+            self._labeller() if labelled else None,
             t.GroundTruth() if labelled else None,
-            self._shared(t.ImageMasks) if labelled else None,
-            self._shared(t.PadInstances, strict=self.strict_instances),
-            self._shared(t.Cast, keys=("image", "box_targets_*")),
+            masks if labelled else None,
+            self._pad_instances(),
+            t.Cast(dtype=self.dtype, keys=("image", "box_targets_*")),
             t.GlobalMeans() if labelled else None,
-            self._shared(t.Layout, grid_keys=_TARGETS, batch_last_keys=_TARGETS if self.transpose_labels else ()),
+            self._layout(_TARGETS, _TARGETS if self.transpose_labels else ()),
         ]
 
-    def _outputs(self, mode: Mode) -> tuple[str, ...]:
+    def _labeller(self) -> t.LabelAnchors:
+        return t.LabelAnchors(**settings_of(self, Pyramid))
+
+    def batch_keys(self, mode: Mode) -> tuple[str, ...]:
         return (
             "images",
             *_TARGETS,
@@ -92,7 +103,7 @@ class EfficientDet(Pyramid, Detector):
             "image_masks",
         )
 
-    def _check(self, source: Source, mode: Mode) -> None:
-        super()._check(source, mode)
+    def check_source(self, source: Source, mode: Mode) -> None:
+        super().check_source(source, mode)
         if self.include_mask and mode != "predict":
             require_fields(source, ["masks"], "include_mask=True", "Turn it off, or use a dataset with masks.")

@@ -4,35 +4,34 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Literal
 
-import numpy as np
-
 from jaxinput import transforms as t
 from jaxinput.errors import ConfigError
 from jaxinput.ops.anchors import Anchors
 from jaxinput.ops.box_coding import BoxCoder
-from jaxinput.recipes.base import Buckets, Mode, require_fields
-from jaxinput.recipes.images import Detector
-from jaxinput.settings import Count, Positive, Size, height_width
+from jaxinput.recipes.base import Mode, require_fields
+from jaxinput.recipes.buckets import Buckets
+from jaxinput.recipes.detectors import AnchorDetector
+from jaxinput.settings import Count, Positive, Size, height_width, settings_of
 from jaxinput.source import Source
 from jaxinput.transforms.base import Batch, Transform
-from jaxinput.transforms.canvas_resizes import FitInside, FitShortLong, ShortSideCrop, SquareCrop, is_landscape
-from jaxinput.transforms.geometry import Interpolation
 from jaxinput.transforms.head_targets import MaskSide, SplitGroundTruth
 from jaxinput.transforms.proposals import RPN_BOX_CODER, Proposals
+from jaxinput.transforms.resizes import Interpolation
 
 _TARGETS = ("score_targets_*", "box_targets_*")
 #: Each resize's transform, whose default `image_size` is the recipe's.
 _RESIZES: Mapping[str, Any] = {
-    "square": SquareCrop,
-    "fit": FitInside,
-    "short_crop": ShortSideCrop,
-    "short_long": FitShortLong,
+    "square": t.SquareCrop,
+    "fit": t.FitInside,
+    "short_crop": t.ShortSideCrop,
+    "short_long": t.FitShortLong,
 }
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class MaskRCNN(Proposals, Detector):
-    """
+class MaskRCNN(AnchorDetector, Proposals):
+    """The input of Mask R-CNN and Faster R-CNN: images, proposal targets, and the heads' ground truth.
+
     Attributes:
         resize: "square" scales the long side to the canvas, with jitter. "fit" fits the image into `image_size`.
             "short_crop" scales the short side, with jitter, and cuts the long one. "short_long" scales as far as
@@ -60,7 +59,7 @@ class MaskRCNN(Proposals, Detector):
     flat_targets: bool | None = None
 
     spellings: ClassVar[Mapping[str, str]] = {
-        **Detector.spellings,
+        **AnchorDetector.spellings,
         "style": "no setting: a batch has the keys of both styles",
         "jitter": "jitter_min and jitter_max",
         "use_instance_mask": "include_mask",
@@ -82,25 +81,24 @@ class MaskRCNN(Proposals, Detector):
         return ((height, width),) if height == width else ((height, width), (width, height))
 
     @property
-    def anchors(self) -> Anchors:
-        """Those of the first canvas. `anchors_for(canvas)` gives each one's."""
-        return self.anchors_for(self.canvases[0])
+    def _canvas(self) -> tuple[int, int]:
+        return self.canvases[0]
 
     def decode_boxes(self, targets: Any, anchors: Anchors | None = None) -> Any:
-        if anchors is None and len(self.canvases) > 1:
+        if anchors is None and len(self.canvases) > 1 and self._labelling[1] is None:
             raise ConfigError(
                 "Landscape and portrait batches have different anchors. Pass the batch's: "
                 "decode_boxes(targets, recipe.anchors_for(canvas)), with its canvas from recipe.canvases."
             )
         return super().decode_boxes(targets, anchors)
 
-    def original_boxes(self, boxes: Any, batch: Batch) -> Any:
-        return boxes * batch["image_info"][:, 2, None, None]
+    def _scales(self, batch: Batch) -> Any:
+        return batch["image_info"][:, 2, None, None]
 
     def validate(self) -> None:
         super().validate()
         self.check_strides(*self.canvases[0])
-        self._shared(t.Layout).check_canvas(*self.canvases[0])
+        self._layout().check_canvas(*self.canvases[0])
         if self.resize in ("fit", "short_long") and (self.jitter_min, self.jitter_max) != (1, 1):
             raise ConfigError(f'resize="{self.resize}" has no scale jitter. Use resize="square" or "short_crop".')
         sides = self.short_side_image_size, self.long_side_max_image_size
@@ -114,30 +112,43 @@ class MaskRCNN(Proposals, Detector):
     def _size(self) -> Size:
         return self.image_size or _RESIZES[self.resize].image_size
 
-    def _transforms(self, mode: Mode) -> Iterable[Transform | None]:
+    def make_transforms(self, mode: Mode) -> Iterable[Transform | None]:
         train, labelled, keep_masks = mode == "train", mode != "predict", "masks" in self._kept()
         masked = labelled and self.include_mask
-        flat = self.resize == "short_long" if self.flat_targets is None else self.flat_targets
-        steady = {"jitter_min": 1, "jitter_max": 1} if not train and self.resize in ("square", "short_crop") else {}
+        count = self.max_instances_per_image
+        crops = t.CropMasks(gt_mask_size=self.gt_mask_size, max_instances_per_image=count, keep_masks=keep_masks)
         return [
             t.Decode(masks=masked or keep_masks, scaled=self.scaled_decoding),
-            self._shared(t.CleanBoxes, required=labelled),
+            self._clean_boxes(mode),
             None if self.use_category else t.MergeClasses(),
             t.DropCrowds() if train and self.skip_crowd_during_training else None,
             t.RandomFlip() if train and self.input_rand_hflip else None,
-            self._shared(_RESIZES[self.resize], image_size=self._size, **steady),
-            self._shared(t.Normalize),
+            self._resize(train),
+            self._normalize(),
             t.Pad(image_size=self.canvases[0] if len(self.canvases) == 1 else None),
-            self._shared(t.LabelProposals, flat_targets=flat) if labelled else None,
-            self._shared(t.CropMasks, keep_masks=keep_masks) if masked else None,
+            self._labeller() if labelled else None,
+            crops if masked else None,
             t.GroundTruth(),
             SplitGroundTruth() if labelled else None,
-            self._shared(t.PadInstances, strict=self.strict_instances),
-            self._shared(t.Cast),
-            self._shared(t.Layout, grid_keys=_TARGETS, batch_last_keys=_TARGETS if self.transpose_labels else ()),
+            self._pad_instances(),
+            t.Cast(dtype=self.dtype),
+            self._layout(_TARGETS, _TARGETS if self.transpose_labels else ()),
         ]
 
-    def _outputs(self, mode: Mode) -> tuple[str, ...]:
+    def _resize(self, train: bool) -> Transform:
+        settings: dict[str, Any] = {"image_size": self._size, "interpolation": self.interpolation}
+        if train and self.resize in ("square", "short_crop"):
+            settings |= {"jitter_min": self.jitter_min, "jitter_max": self.jitter_max}
+        if self.resize in ("short_crop", "short_long"):
+            settings["short_side_image_size"] = self.short_side_image_size
+            settings["long_side_max_image_size"] = self.long_side_max_image_size
+        return _RESIZES[self.resize](**settings)
+
+    def _labeller(self) -> t.LabelProposals:
+        flat = self.resize == "short_long" if self.flat_targets is None else self.flat_targets
+        return t.LabelProposals(**settings_of(self, Proposals), flat_targets=flat)
+
+    def batch_keys(self, mode: Mode) -> tuple[str, ...]:
         return (
             "images",
             "image_info",
@@ -149,17 +160,11 @@ class MaskRCNN(Proposals, Detector):
             "cropped_gt_masks",
         )
 
-    def _check(self, source: Source, mode: Mode) -> None:
-        super()._check(source, mode)
+    def check_source(self, source: Source, mode: Mode) -> None:
+        super().check_source(source, mode)
         if self.include_mask and mode != "predict":
             way_out = "Set include_mask=False (the preset faster_rcnn), or use a dataset with masks."
             require_fields(source, ["masks"], "MaskRCNN", way_out)
 
-    def _buckets(self, source: Source, mode: Mode) -> Buckets | None:
-        if len(self.canvases) == 1:
-            return None
-        heights, widths = source.image_sizes().T
-        portrait, readable = np.logical_not(is_landscape(heights, widths)), heights > 0
-        # Unreadable records join the larger bucket, which has substitutes for them.
-        portrait[~readable] = 2 * np.count_nonzero(portrait & readable) > np.count_nonzero(readable)
-        return Buckets(portrait.astype(np.int8), [{"_canvas": canvas} for canvas in self.canvases])
+    def make_buckets(self, source: Source, mode: Mode) -> Buckets | None:
+        return Buckets.by_orientation(source, self._canvas) if len(self.canvases) > 1 else None

@@ -2,25 +2,25 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from jaxinput import transforms as t
 from jaxinput.errors import ConfigError
-from jaxinput.ops.anchors import Anchors
 from jaxinput.ops.box_coding import BoxCoder
 from jaxinput.recipes.base import Mode
-from jaxinput.recipes.images import Detector
-from jaxinput.settings import Positive, Size, Threshold, height_width
+from jaxinput.recipes.detectors import AnchorDetector
+from jaxinput.settings import Positive, Size, Threshold, height_width, settings_of
 from jaxinput.transforms.base import Transform
-from jaxinput.transforms.geometry import Interpolation
 from jaxinput.transforms.labels import Aspects, Pyramid
+from jaxinput.transforms.resizes import Interpolation
 
 _TARGETS = ("cls_targets_*", "box_targets_*", "cls_weights_*", "box_weights_*")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RetinaNet(Pyramid, Detector):
-    """
+class RetinaNet(AnchorDetector, Pyramid):
+    """RetinaNet's images and per-anchor targets, as in tensorflow/tpu.
+
     Attributes:
         image_size: The canvas. Each side must be a multiple of 2 ** max_level.
         resize: "jitter" scales by a draw from [jitter_min, jitter_max) and crops. "fit" fits the long side.
@@ -44,37 +44,47 @@ class RetinaNet(Pyramid, Detector):
     box_coder: ClassVar[BoxCoder] = BoxCoder(add_epsilon=True)
 
     @property
-    def anchors(self) -> Anchors:
-        return self.anchors_for(height_width(self.image_size))
+    def _canvas(self) -> tuple[int, int]:
+        return height_width(self.image_size)
 
     def validate(self) -> None:
         super().validate()
-        self.check_strides(*height_width(self.image_size))
-        self._shared(t.Layout).check_canvas(*height_width(self.image_size))
+        self.check_strides(*self._canvas)
+        self._layout().check_canvas(*self._canvas)
         if self.resize == "fit" and (self.jitter_min, self.jitter_max) != (1, 1):
             raise ConfigError('resize="fit" has no scale jitter. Use resize="jitter" with jitter_min and jitter_max.')
 
-    def _transforms(self, mode: Mode) -> Iterable[Transform | None]:
+    def make_transforms(self, mode: Mode) -> Iterable[Transform | None]:
         train, labelled, jitter = mode == "train", mode != "predict", self.resize == "jitter"
         skip_crowd = self.skip_crowd_during_training if train else self.skip_crowd_during_evaluation
-        fit = {} if train else {"jitter_min": 1, "jitter_max": 1}
+        sampling: dict[str, Any] = {"image_size": self.image_size, "interpolation": self.interpolation}
+        least, most = (self.jitter_min, self.jitter_max) if train else (1, 1)
         return [
             t.Decode(masks="masks" in self.keep, scaled=self.scaled_decoding),
-            self._shared(t.CleanBoxes, required=labelled),
+            self._clean_boxes(mode),
             t.DropCrowds() if skip_crowd else None,
             t.RandomFlip() if train and self.input_rand_hflip else None,
-            self._shared(t.ScaleJitter, **fit) if jitter else self._shared(t.FitLongSide),
-            self._shared(t.Normalize),
-            self._shared(t.Pad),
-            self._shared(t.LabelAnchors, weights=self.anchor_weights, add_epsilon=True) if labelled else None,
+            t.ScaleJitter(**sampling, jitter_min=least, jitter_max=most) if jitter else t.FitLongSide(**sampling),
+            self._normalize(),
+            t.Pad(image_size=self.image_size),
+            self._labeller() if labelled else None,
             t.GroundTruth() if labelled and (jitter or "groundtruth_data" in self.keep) else None,
-            self._shared(t.PadInstances, strict=self.strict_instances),
-            self._shared(t.Cast),
+            self._pad_instances(),
+            t.Cast(dtype=self.dtype),
             t.GlobalMeans() if labelled else None,
-            self._shared(t.Layout, grid_keys=_TARGETS, batch_last_keys=_TARGETS if self.transpose_labels else ()),
+            self._layout(_TARGETS, _TARGETS if self.transpose_labels else ()),
         ]
 
-    def _outputs(self, mode: Mode) -> tuple[str, ...]:
+    def _labeller(self) -> t.LabelAnchors:
+        return t.LabelAnchors(
+            **settings_of(self, Pyramid),
+            matched_threshold=self.matched_threshold,
+            unmatched_threshold=self.unmatched_threshold,
+            weights=self.anchor_weights,
+            add_epsilon=True,
+        )
+
+    def batch_keys(self, mode: Mode) -> tuple[str, ...]:
         return (
             "images",
             *_TARGETS,

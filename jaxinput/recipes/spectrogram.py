@@ -20,7 +20,7 @@ from jaxinput.ops.spectrogram import Array
 from jaxinput.parallel import parallel_map
 from jaxinput.progress import progress
 from jaxinput.recipes.base import Mode, Recipe, require_fields
-from jaxinput.settings import Positive, convert
+from jaxinput.settings import Positive, convert, settings_of
 from jaxinput.source import Source
 from jaxinput.transforms.audio import SpectrogramFormat
 from jaxinput.transforms.base import Transform
@@ -60,7 +60,7 @@ class Spectrogram(SpectrogramFormat, Coefficients, Fitting, Recipe):
     def to_waves(self, spectrograms: Array) -> Array:
         """A batch's or a model's spectrograms as sound, float32 [..., audio_length, 1], in NumPy or JAX."""
         found = (step for step in self.transforms("train") if isinstance(step, t.ToSpectrogram))
-        step = next(found, None) or self._shared(t.ToSpectrogram)
+        step = next(found, None) or self._to_spectrogram()
         return step.to_waves(self.normalizer.denormalize(spectrograms.astype(np.float32)))
 
     def fit_normalizer(self, source: Any, *, on_error: OnError = "raise", process_index: int | None = None) -> None:
@@ -81,18 +81,26 @@ class Spectrogram(SpectrogramFormat, Coefficients, Fitting, Recipe):
             settings["normalizer_table"] = f"{zlib.crc32(normalizer.load().tobytes()):08x}"
         return settings
 
-    def _transforms(self, mode: Mode) -> Iterable[Transform | None]:
+    def make_transforms(self, mode: Mode) -> Iterable[Transform | None]:
         return [
-            self._shared(t.FitAudio),
-            self._shared(t.ToSpectrogram),
+            t.FitAudio(
+                audio_length=self.audio_length,
+                sample_rate=self.sample_rate,
+                resample=self.resample,
+                crop_long_audio=self.crop_long_audio,
+            ),
+            self._to_spectrogram(),
             self._own_normalizer,
-            self._shared(t.Cast, keys=("spectrogram",)),
+            t.Cast(dtype=self.dtype, keys=("spectrogram",)),
         ]
 
-    def _outputs(self, mode: Mode) -> tuple[str, ...]:
+    def _to_spectrogram(self) -> t.ToSpectrogram:
+        return t.ToSpectrogram(**settings_of(self, SpectrogramFormat))
+
+    def batch_keys(self, mode: Mode) -> tuple[str, ...]:
         return ("spectrograms", "labels")
 
-    def _check(self, source: Source, mode: Mode) -> None:
+    def check_source(self, source: Source, mode: Mode) -> None:
         _require_audio(source)
         if mode == "train":
             # An unreadable record stays in the plan, where the loader's on_error decides its fate at its step.

@@ -11,19 +11,21 @@ from jaxinput.coco_classes import COCO_IDS
 from jaxinput.counters import logger
 from jaxinput.errors import ConfigError
 from jaxinput.ops.box_coding import BoxCoder
-from jaxinput.recipes.base import Buckets, Mode
-from jaxinput.recipes.images import Detector, ImageRecipe
-from jaxinput.settings import Count, Probability, Threshold
+from jaxinput.recipes.base import Mode
+from jaxinput.recipes.buckets import Buckets
+from jaxinput.recipes.detectors import AnchorDetector
+from jaxinput.recipes.images import ImageRecipe
+from jaxinput.settings import Count, Probability, Threshold, settings_of
 from jaxinput.source import Source
 from jaxinput.transforms.base import Batch, Transform
-from jaxinput.transforms.class_map import NUMBERING, ClassIds, MapClasses, numbering, outside_the_map
+from jaxinput.transforms.class_map import ClassIds, MapClasses, outside_the_map
 from jaxinput.transforms.colour_jitter import HueShift
 from jaxinput.transforms.default_boxes import BOX_CODER, DefaultBoxes, FractionalGroundTruth, RawShape, TargetsAsBoxes
 from jaxinput.user_source import UserSource
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SSD(DefaultBoxes, Detector):
+class SSD(AnchorDetector, DefaultBoxes):
     """The defaults are SSD-300's. Anchors, decoded boxes and the ground truth are in fractions of the image.
 
     Attributes:
@@ -54,53 +56,60 @@ class SSD(DefaultBoxes, Detector):
         "eval_samples": "no setting: evaluation gives every record once, and `valid` marks the padding",
     }
     box_coder: ClassVar[BoxCoder] = BOX_CODER
+    _undone_by_original_boxes: ClassVar[tuple[type, ...]] = (t.Squeeze, t.LimitSize)
 
     def validate(self) -> None:
         super().validate()
-        self._shared(t.Layout).check_canvas(self.image_size, self.image_size)
+        self._layout().check_canvas(*self._canvas)
 
     def class_map(self, source: Source) -> tuple[int, ...]:
         """The source's ids of the classes 1, 2, 3 and so on. A model needs one more output, for the background."""
-        step = self._class_step("eval") or self._shared(MapClasses)
+        step = self._class_step("eval") or MapClasses(class_ids=self.class_ids)
         return step.ids_for(getattr(source, "class_names", {}))
 
-    def original_boxes(self, boxes: Any, batch: Batch) -> Any:
-        return boxes * batch["raw_shape"][:, None, np.array([0, 1, 0, 1])].astype(np.float32)
+    def _scales(self, batch: Batch) -> Any:
+        return batch["raw_shape"][:, None, np.array([0, 1, 0, 1])].astype(np.float32)
 
-    def original_classes(self, classes: Any, source: Source) -> Any:
-        """The inverse of the class map, as int32 in NumPy or JAX. 0 stays 0, and an unknown class gives -1."""
-        classes = classes if hasattr(classes, "__array_namespace__") else np.asarray(classes)
-        if self._class_step("eval") is None:
-            return classes.astype(np.int32)
-        table = classes.__array_namespace__().asarray(np.array((0, *self.class_map(source), -1), np.int32))
-        return table[classes.astype(np.int32).clip(-1, len(table) - 1)]
+    @property
+    def _canvas(self) -> tuple[int, int]:
+        return self.image_size, self.image_size
 
-    def _transforms(self, mode: Mode) -> Iterable[Transform | None]:
+    def _labeller(self) -> t.LabelDefaultBoxes:
+        return t.LabelDefaultBoxes(
+            **settings_of(self, DefaultBoxes),
+            matched_threshold=self.matched_threshold,
+            decoded_boxes=self.decoded_boxes,
+        )
+
+    def make_transforms(self, mode: Mode) -> Iterable[Transform | None]:
         train, evaluate = mode == "train", mode == "eval"
-        jitter = any((self.brightness, self.contrast, self.saturation, self.hue))
+        crop = t.RandomIoUCrop(image_size=self.image_size, min_ious=self.min_ious)
+        jitter = t.ColorJitter(
+            brightness=self.brightness, contrast=self.contrast, saturation=self.saturation, hue=self.hue
+        )
         return [
             t.Decode(masks="masks" in self.keep, scaled=self.scaled_decoding),
             None if train else RawShape(),
-            self._shared(t.CleanBoxes, required=train or evaluate),
-            self._shared(MapClasses) if train or evaluate else None,
-            self._shared(t.RandomIoUCrop) if train else self._shared(t.Squeeze, interpolation="legacy"),
+            self._clean_boxes(mode),
+            MapClasses(class_ids=self.class_ids) if train or evaluate else None,
+            crop if train else t.Squeeze(image_size=self.image_size, interpolation="legacy"),
             t.RandomFlip() if train and self.input_rand_hflip else None,
-            self._shared(t.ColorJitter) if train and jitter else None,
-            self._shared(t.Normalize),
-            self._shared(t.LabelDefaultBoxes) if train else None,
+            jitter if train and any((self.brightness, self.contrast, self.saturation, self.hue)) else None,
+            self._normalize(),
+            self._labeller() if train else None,
             FractionalGroundTruth() if evaluate else None,
-            self._shared(t.PadInstances, strict=self.strict_instances, fill=0) if evaluate or self._kept() else None,
+            self._pad_instances(fill=0) if evaluate or self._kept(mode) else None,
             TargetsAsBoxes() if train else None,
-            self._shared(t.Cast),
-            self._shared(t.Layout, batch_last_keys=("boxes",) if train and self.transpose_labels else ()),
+            t.Cast(dtype=self.dtype),
+            self._layout(batch_last_keys=("boxes",) if train and self.transpose_labels else ()),
         ]
 
-    def _outputs(self, mode: Mode) -> tuple[str, ...]:
+    def batch_keys(self, mode: Mode) -> tuple[str, ...]:
         labels = () if mode == "predict" else ("boxes", "classes", "num_matched_boxes", "decoded_boxes")
         return ("images", *labels, "source_ids", "raw_shape")
 
-    def _check(self, source: Source, mode: Mode) -> None:
-        super()._check(source, mode)
+    def check_source(self, source: Source, mode: Mode) -> None:
+        super().check_source(source, mode)
         step = self._class_step(mode)
         if step is None:
             return
@@ -121,15 +130,13 @@ class SSD(DefaultBoxes, Detector):
                 where = source.locate(int(records[outside[0]]))
                 raise ConfigError(f"{where}: {outside_the_map(classes[outside[0]], ids)}")
 
-    def _buckets(self, source: Source, mode: Mode) -> Buckets:
-        """One group, which also carries the source's class map to every example."""
+    def make_buckets(self, source: Source, mode: Mode) -> Buckets:
         assignment = np.zeros(len(source), np.int8)
         if mode == "train" and self.skip_empty_during_training:
             assignment[source.instance_counts() == 0] = -1
             if count := np.count_nonzero(assignment):
                 logger.warning("Training leaves out the %d of %d images that have no box.", count, len(source))
-        step = self._class_step(mode)
-        return Buckets(assignment, [{NUMBERING: numbering(step.ids_for(source.class_names))} if step else {}])
+        return Buckets(assignment)
 
     def _class_step(self, mode: Mode) -> MapClasses | None:
         return next((step for step in self.transforms(mode) if isinstance(step, MapClasses)), None)

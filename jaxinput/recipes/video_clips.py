@@ -41,21 +41,22 @@ class VideoClips(Recipe):
         "clip_len": "num_frames",
     }
 
-    def _transforms(self, mode: Mode) -> Iterable[Transform | None]:
+    def make_transforms(self, mode: Mode) -> Iterable[Transform | None]:
         train = mode == "train"
+        sample = t.SampleFrames(num_frames=self.num_frames, frame_stride=self.frame_stride, random=train)
         return [
-            self._shared(t.SampleFrames, random=train) if self.num_frames or self.frame_stride > 1 else None,
-            self._shared(t.ResizeVideo) if self.short_side else None,
-            self._shared(t.CropVideo, random=train) if self.crop_size is not None else None,
+            sample if self.num_frames or self.frame_stride > 1 else None,
+            t.ResizeVideo(short_side=self.short_side) if self.short_side else None,
+            t.CropVideo(crop_size=self.crop_size, random=train) if self.crop_size is not None else None,
             t.FlipVideo() if train and self.input_rand_hflip else None,
-            self._shared(t.NormalizeVideo),
-            self._shared(t.Cast, keys=("video",)),
+            t.NormalizeVideo(mean_rgb=self.mean_rgb, stddev_rgb=self.stddev_rgb),
+            t.Cast(dtype=self.dtype, keys=("video",)),
             t.RequireLabel() if mode != "predict" else None,
         ]
 
-    def _outputs(self, mode: Mode) -> tuple[str, ...]:
+    def batch_keys(self, mode: Mode) -> tuple[str, ...]:
         return ("videos",) if mode == "predict" else ("videos", "labels")
 
-    def _check(self, source: Source, mode: Mode) -> None:
+    def check_source(self, source: Source, mode: Mode) -> None:
         way_out = 'If each HDF5 file is one clip, open them with axes="THWC". For still images, use Classification.'
         require_fields(source, ["video"], "VideoClips", way_out)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import grain
 import numpy as np
 
+from jaxinput import counters
 from jaxinput.example import Example
 from jaxinput.ops.deferred import Deferred
 from jaxinput.settings import Natural, Settings
@@ -16,14 +17,17 @@ from jaxinput.source import Source
 Batch = dict[str, Any]
 #: For each axis of a field, the mesh axes that it is split over, as in a `PartitionSpec`.
 Axes = tuple[Any, ...]
+#: The example's fields that are plural in a batch.
+BATCH_NAMES = {"image": "images", "label": "labels", "video": "videos", "spectrogram": "spectrograms"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Transform(Settings):
-    """A step that understands deferred arrays.
+    """A transform with settings. Images, masks and maps reach it deferred: they have a `shape`, and `np.asarray`
+    gives their pixels.
 
     Attributes:
-        name: Identifies the step in its recipe, and keys its random draws.
+        name: Identifies the transform in its recipe, and keys its random draws. A subclass need not give one.
         until_step: The first training step at which a `Loader` leaves this transform out.
     """
 
@@ -32,6 +36,21 @@ class Transform(Settings):
 
     #: Whether a recipe's `Decode` must keep the masks for this step.
     needs_masks: ClassVar[bool] = False
+    #: Whether it works out something that later geometry would leave behind, so that a loader refuses that.
+    makes_targets: ClassVar[bool] = False
+    #: Whether those targets still hold after a `Pad`.
+    allows_padding: ClassVar[bool] = False
+    #: Whether it leaves the batch's boxes in fractions of the canvas, and not in pixels.
+    fractional_boxes: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "name", self.name or type(self).__name__)
+
+    @property
+    def is_random(self) -> bool:
+        """Whether it augments, so that inserting it into evaluation by default gets a warning."""
+        return False
 
     def check(self, source: Source, earlier: Sequence["Transform"]) -> None:
         """Raises `ConfigError` if this step cannot work on `source` after the `earlier` steps."""
@@ -45,12 +64,22 @@ class Transform(Settings):
         return None
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Map(Transform, grain.transforms.Map):
-    """Implements `map(example)`."""
+    """A transform that implements `map(example)`. It returns a new dict, and changes no array in place."""
+
+    name: str = ""
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class RandomMap(Transform, grain.transforms.RandomMap):
-    """Implements `random_map(example, rng)`, drawing by `rng.random` alone: NumPy may change its other streams."""
+    """A transform that implements `random_map(example, rng)`. NumPy may change any stream but `rng.random`'s."""
+
+    name: str = ""
+
+    @property
+    def is_random(self) -> bool:
+        return True
 
 
 class Combine(Transform, abc.ABC):
@@ -67,9 +96,23 @@ class Combine(Transform, abc.ABC):
 
 
 class BatchStep(Map):
-    """A step on the whole global batch. A `Loader` runs it on the devices, after every step on examples."""
+    """A transform of the whole global batch. A `Loader` runs it on the devices, after all those on examples."""
+
+    def check(self, source: Source, earlier: Sequence[Transform]) -> None:
+        if self.until_step is not None:
+            counters.logger.warning(
+                "until_step has no effect on %r, which is compiled once for all batches. To end it, make a second "
+                "loader without it.",
+                self.name,
+            )
 
     def map(self, example: Example) -> Example:
+        if any(self.touches(BATCH_NAMES.get(key, key)) for key in example):
+            counters.count(
+                f"{self.name}_skipped",
+                f"{type(self).__name__} works on whole batches in a Loader, and does nothing in a Grain chain. Call "
+                "its finish(batch) there, on a batch with a Loader's keys.",
+            )
         return example
 
     @abc.abstractmethod

@@ -7,8 +7,8 @@ import numpy as np
 
 from jaxinput.errors import ConfigError
 from jaxinput.settings import Count
+from jaxinput.transforms.access import matching
 from jaxinput.transforms.base import Axes, Batch, BatchStep
-from jaxinput.transforms.values import matching
 
 LayoutName = Literal["NHWC", "NCHW", "HWCN", "HWNC"]
 _LIMB_BITS = 11  # Sums of 11-bit limbs stay within int32 for up to 2**20 rows.

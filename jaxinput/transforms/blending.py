@@ -10,16 +10,17 @@ import msgspec
 import numpy as np
 
 from jaxinput.errors import ConfigError, DataError
-from jaxinput.example import Example
+from jaxinput.example import Example, noted
 from jaxinput.ops.augment.draws import Draws
 from jaxinput.ops.compositing import retoned, untoned
 from jaxinput.ops.image import DeferredImage
 from jaxinput.settings import Probability
 from jaxinput.source import Source
-from jaxinput.transforms.any_size import PadWithSizes
+from jaxinput.transforms.access import image_of
 from jaxinput.transforms.base import Combine, Map, Transform
 from jaxinput.transforms.classification import RequireLabel
-from jaxinput.transforms.geometry import image_of
+from jaxinput.transforms.pads import PadWithSizes
+from jaxinput.transforms.warping import is_kept, located_fields
 
 Alpha = Annotated[float, msgspec.Meta(ge=1e-6, le=1e6)]
 _KEY = "soft_labels"
@@ -64,7 +65,7 @@ class SoftLabels(Map):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Blend(Combine):
+class Blend(Combine):
     """`label` stays this example's own, and `soft_labels` gives each image its share."""
 
     probability: Probability = 1.0
@@ -95,6 +96,12 @@ class _Blend(Combine):
 
     def combine(self, example: Example, rng: np.random.Generator, extra: Callable[[int], Example]) -> Example:
         draws = Draws(rng)
+        for key in ("boxes", "masks", *located_fields(example, image_of(example).size)):
+            if key in example and is_kept(example, key):
+                raise ConfigError(
+                    f"{type(self).__name__} blends images and their labels, and cannot blend {key!r}. Leave that "
+                    "field out, or use Mosaic or CopyPaste."
+                )
         if not draws.chance(self.probability):
             return example
         other, original = extra(0), image_of(example)
@@ -107,11 +114,12 @@ class _Blend(Combine):
         pixels = np.asarray(first)
         share = np.float32(self._blend(pixels, second, draws.dirichlet(self.alpha, 2)[0], draws))
         labels = (1 - share) * example[_KEY] + share * other[_KEY]
-        return {**example, "image": retoned(pixels, tone, original), _KEY: labels}
+        image = retoned(pixels, tone, [first, second], original)
+        return {**noted(example, combined_by=self.name), "image": image, _KEY: labels}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class MixUp(_Blend):
+class MixUp(Blend):
     """Takes a weighted mean of this image and another, and of their `soft_labels`.
 
     Attributes:
@@ -132,7 +140,7 @@ class MixUp(_Blend):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class CutMix(_Blend):
+class CutMix(Blend):
     """Replaces a random rectangle by that of another image, and weighs their `soft_labels` by the areas.
 
     Attributes:

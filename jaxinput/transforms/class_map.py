@@ -3,8 +3,8 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Mapping
-from typing import Annotated, Literal
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
@@ -12,19 +12,17 @@ import numpy as np
 from jaxinput.coco_classes import COCO_IDS, are_coco
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.example import Example, require
-from jaxinput.transforms.base import Map
+from jaxinput.transforms.base import Map, Transform
 
 #: The source's ids of the classes 1, 2, 3 and so on.
 ClassIds = Literal["coco"] | tuple[Annotated[int, msgspec.Meta(ge=1, lt=2**31)], ...]
-#: The field in which a recipe hands every example its source's `numbering`.
-NUMBERING = "_class_numbering"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MapClasses(Map):
     """Replaces each of `classes` by its place in `class_ids`, counted from 1. Any other id is an error.
 
-    Without `class_ids`, the list is the one that the recipe took from its source, and outside a recipe COCO's.
+    Without `class_ids`, a loader takes the list from its source, and outside a loader it is COCO's.
     """
 
     name: str = "map_classes"
@@ -48,7 +46,7 @@ class MapClasses(Map):
         return COCO_IDS if self.class_ids == "coco" or are_coco(class_names) else tuple(sorted(class_names))
 
     def map(self, example: Example) -> Example:
-        table = self._numbering if self.class_ids else example.get(NUMBERING, self._numbering)
+        table = self._numbering
         classes = np.asarray(require(example, "classes", "MapClasses")).ravel().tolist()
         try:
             return {**example, "classes": np.array([table[value] for value in classes], np.int32)}
@@ -57,7 +55,7 @@ class MapClasses(Map):
 
     @functools.cached_property
     def _numbering(self) -> dict[int, int]:
-        return numbering(self.ids_for({}))
+        return {value: number for number, value in enumerate(self.ids_for({}), 1)}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -70,9 +68,14 @@ class MergeClasses(Map):
         return {**example, "classes": np.ones(len(require(example, "classes", "MergeClasses")), np.int32)}
 
 
-def numbering(class_ids: tuple[int, ...]) -> dict[int, int]:
-    """Each id's new number."""
-    return {value: number for number, value in enumerate(class_ids, 1)}
+def original_classes(classes: Any, transforms: Sequence[Transform], class_names: Mapping[int, str]) -> Any:
+    """Undoes each `MapClasses`, as int32 in NumPy or JAX. 0 stays 0, and an unknown class gives -1."""
+    classes = (classes if hasattr(classes, "__array_namespace__") else np.asarray(classes)).astype(np.int32)
+    for step in reversed(transforms):
+        if isinstance(step, MapClasses):
+            table = classes.__array_namespace__().asarray(np.array((0, *step.ids_for(class_names), -1), np.int32))
+            classes = table[classes.clip(-1, len(table) - 1)]
+    return classes
 
 
 def outside_the_map(value: object, class_ids: tuple[int, ...]) -> str:

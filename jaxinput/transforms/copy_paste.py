@@ -1,6 +1,7 @@
 """Objects cut out of one image by their masks, and pasted onto another."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import ClassVar
@@ -8,17 +9,20 @@ from typing import ClassVar
 import numpy as np
 
 from jaxinput.errors import ConfigError
-from jaxinput.example import Example, require
-from jaxinput.ops import boxes as box_ops
+from jaxinput.example import Example, require, select_instances
+from jaxinput.fields import Points
+from jaxinput.ops import warp_parts as parts
 from jaxinput.ops.augment.draws import Draws
-from jaxinput.ops.compositing import Patch, PatchedMasks, mask_part, retoned, unpadded, untoned, zoomed
+from jaxinput.ops.compositing import Patch, PatchedMasks, retoned, untoned
 from jaxinput.ops.masks import DeferredMasks
+from jaxinput.ops.warp import Warp
 from jaxinput.settings import Probability, Threshold
 from jaxinput.source import Source
+from jaxinput.transforms.access import boxes_of, image_of
 from jaxinput.transforms.base import Combine, Transform
-from jaxinput.transforms.geometry import boxes_of, image_of
-from jaxinput.transforms.joining import MIN_SIDE, Part, check_before_targets, joined
+from jaxinput.transforms.joining import MIN_SIDE, check_before_targets, joinable, joined, unpadded
 from jaxinput.transforms.user import Apply
+from jaxinput.transforms.warping import located_fields, warped
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,7 +30,8 @@ class CopyPaste(Combine):
     """Pastes some objects of another image onto this one. Put it after the resize, which scales the two apart.
 
     The other image is shrunk if it does not fit this one, and put at a random place. What its objects cover is
-    taken out of this image's masks, whose boxes shrink to what is left. Crowds are not pasted.
+    taken out of this image's masks, whose boxes shrink to what is left. Maps take the pasted values, and covered
+    points become not visible. Crowds are not pasted.
 
     Attributes:
         probability: The share of examples that are pasted onto.
@@ -56,6 +61,7 @@ class CopyPaste(Combine):
 
     def combine(self, example: Example, rng: np.random.Generator, extra: Callable[[int], Example]) -> Example:
         draws = Draws(rng)
+        example, maps = joinable(self, example, image_points=True)
         if not draws.chance(self.probability):
             return example
         other, original = extra(0), image_of(example)
@@ -64,24 +70,27 @@ class CopyPaste(Combine):
         height, width = (max(math.floor(side * scale), 1) for side in old)
         top, left = draws.integer(0, image.size[0] - height), draws.integer(0, image.size[1] - width)
 
-        boxes = box_ops.rescale(boxes_of(other), old, (height, width), (0, 0))
-        masks = zoomed(_masks(other), height, width)
-        cover, rows, patches = np.zeros(image.size, bool), [], []
+        other = warped(unpadded(other, donor), Warp(old, (parts.Zoom(old, (height, width), "half_pixel"),)))
+        (y, x), boxes, masks = original.origin, boxes_of(other), _masks(other)
+        cover, rows, patches = np.zeros(original.size, bool), [], []
         for row in self._chosen(other, rng):
             patch = _tight(_cut(masks, row, boxes[row]))
             if patch is not None:
                 rows.append(row)
-                patches.append(Patch(patch.mask, top + patch.top, left + patch.left))
+                patches.append(Patch(patch.mask, y + top + patch.top, x + left + patch.left))
                 _under(cover, patches[-1])[...] |= patch.mask
         pixels = np.asarray(image)
-        if (area := _tight(Patch(cover, 0, 0))) is not None:
-            window = zoomed(donor, height, width).cropped(area.top - top, area.left - left, *area.mask.shape)
+        if (area := _tight(Patch(cover[original.inside], 0, 0))) is not None:
+            window = other["image"].cropped(area.top - top, area.left - left, *area.mask.shape)
             np.copyto(_under(pixels, area), np.asarray(window), where=area.mask[..., None])
 
-        pasted = Part(other, np.array(rows, np.int64), _boxes(patches), patches)
-        result = joined(example, [self._uncovered(example, cover), pasted])
-        result["image"] = retoned(pixels, tone, original)
-        result["masks"] = PatchedMasks(result["masks"], image.size).padded(*original.size)
+        pasted = select_instances(other, np.array(rows, np.int64))
+        pasted = warped(pasted, Warp((height, width)).pad(original.size, y + top, x + left))
+        own = self._uncovered(example, cover)
+        both = own, {**pasted, "boxes": _boxes(patches), "masks": patches}
+        result = joined(self, own, both, maps, functools.partial(_pasted_map, cover))
+        result["image"] = retoned(pixels, tone, [image, donor], original)
+        result["masks"] = PatchedMasks(result["masks"], original.size)
         return result
 
     def _chosen(self, example: Example, rng: np.random.Generator) -> list[int]:
@@ -90,8 +99,8 @@ class CopyPaste(Combine):
         draws = rng.random(len(rows))
         return rows[(draws < self.instance_probability) | (draws == draws.min(initial=1))].tolist()
 
-    def _uncovered(self, example: Example, cover: np.ndarray) -> Part:
-        """The example's own instances, less what `cover` hides."""
+    def _uncovered(self, example: Example, cover: np.ndarray) -> Example:
+        """The example's own instances and points, less what `cover` hides."""
         masks, boxes, rows, patches = _masks(example), boxes_of(example), [], []
         for row, box in enumerate(boxes):
             patch = _cut(masks, row, box)
@@ -107,18 +116,31 @@ class CopyPaste(Combine):
                 boxes[row] = _boxes([left])[0]
             rows.append(row)
             patches.append(left if annotated else patch)
-        return Part(example, np.array(rows, np.int64), boxes[rows], patches)
+        result = {**select_instances({**example, "boxes": boxes}, np.array(rows, np.int64)), "masks": patches}
+        for key, kind in located_fields(example, image_of(example).size).items():
+            if isinstance(kind, Points):
+                points = result[key] = np.array(result[key], np.float32)
+                y, x = (np.nan_to_num(points[..., axis]).clip(0, cover.shape[axis] - 1).astype(int) for axis in (0, 1))
+                points[..., 2:] *= ~cover[y, x][..., None]
+        return result
+
+
+def _pasted_map(cover: np.ndarray, maps: list) -> np.ndarray:
+    own, pasted = np.array(maps[0]), np.asarray(maps[1])
+    own[cover] = pasted[cover]
+    return own
 
 
 def _masks(example: Example) -> DeferredMasks:
-    return unpadded(DeferredMasks.of(require(example, "masks", "CopyPaste"), image_of(example).size))
+    masks = DeferredMasks.of(require(example, "masks", "CopyPaste"), image_of(example).size)
+    return (masks if masks.origin == (0, 0) else masks.axis_aligned()).unpadded()
 
 
 def _cut(masks: DeferredMasks, row: int, box: np.ndarray, margin: int = 1) -> Patch:
     """One mask as flags, within the pixels that its box touches and a margin."""
     top, left = (min(max(math.floor(box[axis]) - margin, 0), masks.size[axis] - 1) for axis in (0, 1))
     bottom, right = max(math.ceil(box[2]) + margin, top + 1), max(math.ceil(box[3]) + margin, left + 1)
-    return Patch(mask_part(masks, row, slice(top, bottom), slice(left, right)) != 0, top, left)
+    return Patch(masks.shown(row, slice(top, bottom), slice(left, right)) != 0, top, left)
 
 
 def _filled(patch: Patch) -> Patch:

@@ -1,22 +1,61 @@
-"""The crops of ImageNet training and evaluation."""
+"""Windows of the image: plain ones, ImageNet's, and SSD's."""
 
 import dataclasses
 import math
+from typing import Annotated
 
+import msgspec
 import numpy as np
 
 from jaxinput.errors import ConfigError
 from jaxinput.example import Example
-from jaxinput.settings import Positive, Size, Threshold, height_width
-from jaxinput.transforms.base import Map, RandomMap
-from jaxinput.transforms.geometry import Interpolation, boxes_of, edited, image_of, resized
+from jaxinput.ops import boxes as box_ops
+from jaxinput.ops import iou_crop
+from jaxinput.ops import warp_parts as parts
+from jaxinput.ops.picture import Size as Shape
+from jaxinput.ops.warp import Warp
+from jaxinput.settings import Positive, Probability, Size, Threshold, check_range, height_width
+from jaxinput.transforms.access import boxes_of
+from jaxinput.transforms.resizes import Interpolation, Resize, covering
+from jaxinput.transforms.warping import Deterministic, Geometric
 
 _TRIES = 10
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RandomResizedCrop(RandomMap):
-    """Cuts a window of random area and shape, and resizes it to `image_size`. Boxes and masks follow.
+class RandomCrop(Geometric):
+    """Cuts a window of `image_size` at a random place, without resizing. A smaller image stays whole: `Pad` it."""
+
+    name: str = "crop"
+    image_size: Size
+
+    def validate(self) -> None:
+        height_width(self.image_size)
+
+    @property
+    def output_size(self) -> Shape:
+        return height_width(self.image_size)
+
+    def warp(self, size: Shape, example: Example, rng: np.random.Generator) -> Warp:
+        height, width = map(min, size, self.output_size)
+        down, across = rng.random(2).tolist()
+        return Warp(size).crop(int(down * (size[0] - height + 1)), int(across * (size[1] - width + 1)), height, width)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _ResizedCrop(Resize):
+    name: str = "crop"
+    image_size: Size = 224
+    interpolation: Interpolation = "antialias"
+
+    @property
+    def output_size(self) -> Shape:
+        return height_width(self.image_size)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RandomResizedCrop(_ResizedCrop):
+    """Cuts a window of random area and shape, and resizes it to `image_size`.
 
     After ten windows that do not fit, it takes the largest central one of an allowed shape.
 
@@ -25,27 +64,18 @@ class RandomResizedCrop(RandomMap):
         aspect_range: Its width over its height, drawn uniformly in the logarithm.
     """
 
-    name: str = "crop"
-    image_size: Size = 224
     area_range: tuple[Threshold, Threshold] = (0.08, 1.0)
     aspect_range: tuple[Positive, Positive] = (3 / 4, 4 / 3)
-    interpolation: Interpolation = "antialias"
 
     def validate(self) -> None:
-        height_width(self.image_size)
-        for name, (low, high) in (("area_range", self.area_range), ("aspect_range", self.aspect_range)):
-            if low > high:
-                raise ConfigError(f"{name}={(low, high)} runs backwards. Give the lower bound first.")
+        super().validate()
+        check_range(self, "area_range", "aspect_range")
 
-    def random_map(self, example: Example, rng: np.random.Generator) -> Example:
-        top, left, height, width = self._window(*image_of(example).size, rng)
-        example = edited(example, lambda picture: picture.cropped(top, left, height, width))
-        if "boxes" in example:
-            example["boxes"] = boxes_of(example) - (top, left, top, left)
-        size = height_width(self.image_size)
-        return resized(example, size, self.interpolation, (0, 0), size, limit=size)
+    def warp(self, size: Shape, example: Example, rng: np.random.Generator) -> Warp:
+        corner, window = self._window(*size, rng)
+        return Warp(size, (parts.Crop(size, corner, window, window), *self._cut(window, self.output_size).parts))
 
-    def _window(self, height: int, width: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
+    def _window(self, height: int, width: int, rng: np.random.Generator) -> tuple[Shape, Shape]:
         (least, most), (narrowest, widest) = self.area_range, self.aspect_range
         down, across, *draws = rng.random(2 + 2 * _TRIES).tolist()
         for share, shape in zip(draws[::2], draws[1::2], strict=True):
@@ -53,36 +83,68 @@ class RandomResizedCrop(RandomMap):
             aspect = narrowest * (widest / narrowest) ** shape
             rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
             if 0 < rows <= height and 0 < columns <= width:
-                return int(down * (height - rows + 1)), int(across * (width - columns + 1)), rows, columns
+                return (int(down * (height - rows + 1)), int(across * (width - columns + 1))), (rows, columns)
         rows, columns = min(max(round(width / narrowest), 1), height), min(max(round(height * widest), 1), width)
-        return (height - rows) // 2, (width - columns) // 2, rows, columns
+        return ((height - rows) // 2, (width - columns) // 2), (rows, columns)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ResizedCenterCrop(Map):
+class ResizedCenterCrop(_ResizedCrop, Deterministic):
     """Resizes the image to cover `image_size / crop_fraction`, and cuts `image_size` from its centre.
 
-    The defaults bring the short side to 256 and cut 224 x 224. Boxes and masks follow.
+    The defaults bring the short side to 256 and cut 224 x 224.
     """
 
-    name: str = "crop"
-    image_size: Size = 224
     crop_fraction: Threshold = 0.875
-    interpolation: Interpolation = "antialias"
 
     def validate(self) -> None:
         if max(height_width(self.image_size)) > self.crop_fraction * 2**24:
             raise ConfigError(f"crop_fraction={self.crop_fraction} is too small: it is a share, such as 0.875.")
 
-    def map(self, example: Example) -> Example:
-        window = height_width(self.image_size)
-        frame = round(window[0] / self.crop_fraction), round(window[1] / self.crop_fraction)
-        size = covering(image_of(example).size, frame)
-        offset = round((size[0] - window[0]) / 2), round((size[1] - window[1]) / 2)  # Rounded as torchvision does.
-        return resized(example, size, self.interpolation, offset, window, limit=window)
+    def warp(self, size: Shape, example: Example, rng: np.random.Generator) -> Warp:
+        window = self.output_size
+        new = covering(size, (round(window[0] / self.crop_fraction), round(window[1] / self.crop_fraction)))
+        corner = round((new[0] - window[0]) / 2), round((new[1] - window[1]) / 2)  # Rounded as torchvision does.
+        return self._cut(size, new, window, corner)
 
 
-def covering(size: tuple[int, int], frame: tuple[int, int]) -> tuple[int, int]:
-    """`size` scaled until it just covers `frame`, with the overhanging side rounded down."""
-    height, width = size
-    return max(frame[0], frame[1] * height // width), max(frame[1], frame[0] * width // height)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RandomIoUCrop(Geometric):
+    """SSD's crop: stretches a random window that overlaps every box to `image_size`, by corner-aligned sampling.
+
+    Each round picks, with equal chances, one of `min_ious` or the whole image. For an IoU it tries
+    `num_candidates` windows, and if none passes another round begins. A window passes if its IoU with every box is
+    above the pick and it holds a box's centre. Instances whose centres lie outside it are dropped, and the other
+    boxes are cut to it. An image without boxes stays whole.
+
+    Attributes:
+        min_side: A window's least height and width, as fractions of the image's.
+        max_aspect: The ratio of those two fractions stays below this, either way round.
+    """
+
+    name: str = "resize"
+    image_size: Size
+    min_ious: tuple[Probability, ...] = (0.0, 0.1, 0.3, 0.5, 0.7, 0.9)
+    num_candidates: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = 50
+    min_side: Annotated[float, msgspec.Meta(ge=0.001, le=1)] = 0.3
+    max_aspect: float = 2.0
+
+    def validate(self) -> None:
+        height_width(self.image_size)
+        if self.max_aspect <= 1:
+            raise ConfigError(f"max_aspect={self.max_aspect} lets no window pass. Give a ratio above 1, such as 2.")
+
+    @property
+    def output_size(self) -> Shape:
+        return height_width(self.image_size)
+
+    def warp(self, size: Shape, example: Example, rng: np.random.Generator) -> Warp:
+        window = self._window(box_ops.to_fractions(boxes_of(example), *size), rng)
+        return Warp(size, (parts.Stretch(size, self.output_size, "corners", window),))
+
+    def _window(self, boxes: np.ndarray, rng: np.random.Generator) -> iou_crop.Window | None:
+        while (pick := int(rng.random() * (len(self.min_ious) + 1))) < len(self.min_ious):
+            draws = rng.random(4 * self.num_candidates)
+            if window := iou_crop.search(draws, boxes, self.min_ious[pick], self.min_side, self.max_aspect):
+                return window
+        return None

@@ -1,21 +1,21 @@
 """SSD's labels: targets for its default boxes in training, and the ground truth in evaluation."""
 
 import dataclasses
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
 from jaxinput.errors import ConfigError
-from jaxinput.example import Example, require
+from jaxinput.example import Example, geometry_of, noted, require
 from jaxinput.ops import boxes as box_ops
 from jaxinput.ops.anchors import Anchors
 from jaxinput.ops.box_coding import BoxCoder
 from jaxinput.ops.default_boxes import DecodedTargets, DefaultBoxSet, default_boxes
 from jaxinput.ops.targets import AnchorTargets, BoxTargets, ClassTargets
 from jaxinput.settings import Count, Positive, Settings, Threshold, height_width
+from jaxinput.transforms.access import boxes_of, image_of
 from jaxinput.transforms.base import Map
-from jaxinput.transforms.geometry import boxes_of, image_of
-from jaxinput.transforms.labels import assign
+from jaxinput.transforms.labels import Labeller, assign
 
 BOX_CODER = BoxCoder(scales=(10.0, 10.0, 5.0, 5.0), add_epsilon=True)
 _BOXES, _CLASSES = BoxTargets(coder=BOX_CODER), ClassTargets(offset=0, background=0)
@@ -59,7 +59,7 @@ class DefaultBoxes(Settings):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LabelDefaultBoxes(DefaultBoxes, Map):
+class LabelDefaultBoxes(DefaultBoxes, Labeller, Map):
     """Matches boxes to the default boxes, and ignores none of those.
 
     Adds `box_targets` [A, 4], `cls_targets` [A] (the class, or 0 for background) and `num_matched_boxes`.
@@ -72,6 +72,15 @@ class LabelDefaultBoxes(DefaultBoxes, Map):
     matched_threshold: Threshold = 0.5
     decoded_boxes: bool = False
 
+    fractional_boxes: ClassVar[bool] = True
+
+    def anchors_for(self, size: tuple[int, int]) -> Anchors:
+        return self.anchors
+
+    @property
+    def box_coder(self) -> BoxCoder:
+        return BOX_CODER
+
     def map(self, example: Example) -> Example:
         boxes = box_ops.to_fractions(boxes_of(example), *image_of(example).size)
         # Matching is always shape-major, so that both orders break ties alike.
@@ -80,7 +89,7 @@ class LabelDefaultBoxes(DefaultBoxes, Map):
         if self.label_order == "cell_major":
             assignment = assignment._replace(anchors=cell_major, index=cell_major_row[assignment.index])
         example = {
-            **example,
+            **noted(example, labelled_by=self.name),
             "box_targets": AnchorTargets(assignment, _BOXES, _BOXES.sparse(assignment), (len(shape_major), 4)),
             "cls_targets": AnchorTargets(assignment, _CLASSES, _CLASSES.sparse(assignment), (len(shape_major),)),
             "num_matched_boxes": np.float32(len(assignment.index)),
@@ -109,9 +118,12 @@ class FractionalGroundTruth(Map):
 
     name: str = "ground_truth"
 
+    makes_targets: ClassVar[bool] = True
+    fractional_boxes: ClassVar[bool] = True
+
     def map(self, example: Example) -> Example:
         return {
-            **example,
+            **noted(example, labelled_by=self.name),
             "boxes": box_ops.to_fractions(boxes_of(example), *image_of(example).size),
             "classes": np.asarray(require(example, "classes", "FractionalGroundTruth"), np.float32).reshape(-1, 1),
         }
@@ -119,9 +131,10 @@ class FractionalGroundTruth(Map):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RawShape(Map):
-    """Adds `raw_shape`: the image's present height, width and channels, as int32."""
+    """Adds `raw_shape`: the image's height, width and channels before any warp, as int32."""
 
     name: str = "raw_shape"
 
     def map(self, example: Example) -> Example:
-        return {**example, "raw_shape": np.array(image_of(example).shape, np.int32)}
+        warps = geometry_of(example).warps
+        return {**example, "raw_shape": np.array((*(warps[0] if warps else image_of(example)).size, 3), np.int32)}

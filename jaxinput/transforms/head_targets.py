@@ -7,15 +7,14 @@ import msgspec
 import numpy as np
 
 from jaxinput.errors import DataError
-from jaxinput.example import Example, require
+from jaxinput.example import Example, geometry_of, require, with_instance_field
 from jaxinput.ops import boxes as box_ops
 from jaxinput.ops.mask_crops import UNUSED, MaskCrops, MaskCropTable
 from jaxinput.ops.masks import DeferredMasks
 from jaxinput.settings import Count
+from jaxinput.transforms.access import boxes_of, image_of
 from jaxinput.transforms.base import Map
 from jaxinput.transforms.canvas_resizes import Unresized
-from jaxinput.transforms.geometry import boxes_of, image_of
-from jaxinput.transforms.instances import with_instance_field
 
 MaskSide = Annotated[int, msgspec.Meta(ge=2, le=4096)]
 
@@ -51,6 +50,8 @@ class CropMasks(Map):
     keep_masks: bool = False
 
     needs_masks: ClassVar[bool] = True
+    makes_targets: ClassVar[bool] = True
+    allows_padding: ClassVar[bool] = True
 
     def map(self, example: Example) -> Example:
         boxes, limit = boxes_of(example), self.max_instances_per_image
@@ -59,8 +60,7 @@ class CropMasks(Map):
         masks = DeferredMasks.of(example.get("masks", ()), image_of(example).size)
         if len(masks) != len(boxes):
             raise DataError(f"There are {len(boxes)} boxes, but 'masks' has {len(masks)} entries.")
-        example = dict(example)
-        unresized = example.pop("_unresized", None)
+        example, unresized = dict(example), geometry_of(example).unresized
         if unresized and _still_holds(unresized, masks, boxes):
             masks, boxes = unresized.masks, unresized.boxes
         crops = MaskCrops(masks, box_ops.to_fractions(boxes[:limit], *masks.size), self.gt_mask_size)
@@ -83,5 +83,5 @@ def _still_holds(unresized: Unresized, masks: DeferredMasks, boxes: np.ndarray) 
     ):
         return False
     if masks.masks is then.masks:
-        return (masks.rows, masks.columns) == (then.rows, then.columns)
+        return (masks.rows, masks.columns) == (then.rows, then.columns) and masks.projection is then.projection
     return np.array_equal(masks, then.padded(*masks.size))

@@ -1,20 +1,22 @@
 """Steps on the list of instances."""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from jaxinput import counters
 from jaxinput.errors import MAX_INSTANCES, DataError
-from jaxinput.example import EXTRA_INSTANCE_KEYS, Example, instance_keys, require, select_instances
+from jaxinput.example import Example, instance_keys, require, select_instances, with_instance_field
+from jaxinput.fields import Points
 from jaxinput.ops import boxes as box_ops
 from jaxinput.ops.deferred import Deferred, Padded
 from jaxinput.settings import Count
+from jaxinput.transforms.access import image_of, kind_of
 from jaxinput.transforms.base import Map
-from jaxinput.transforms.geometry import image_of
 
 _GROUND_TRUTH_PADDING = np.array([-1, -1, -1, -1, 0, -1, -1], np.float32)
+_TINY_SIDE, _UNIT = 4, 1.05  # Fractions reach a little past 1 in many datasets.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -59,6 +61,12 @@ class CleanBoxes(Map):
             entries = len(example[key]) if getattr(example[key], "shape", None) != () else "no"
             if entries != count:
                 raise DataError(f"There are {count} boxes, but {key!r} has {entries} entries.")
+        if count and min(height, width) > _TINY_SIDE and boxes[0, 2] <= _UNIT and boxes.max() <= _UNIT:
+            counters.count(
+                "boxes_in_fractions",
+                f"All boxes lie within the first pixel of the {height} x {width} image, so they are probably fractions "
+                "of it. Boxes are (ymin, xmin, ymax, xmax) in pixels: multiply them by the height and the width.",
+            )
         if num_clipped:
             counters.count("boxes_clipped", "A box reaches outside the image, and was clipped.", num_clipped)
         if len(kept) == count:
@@ -109,8 +117,8 @@ class GroundTruth(Map):
 class PadInstances(Map):
     """Brings every per-instance field to one length, so that examples can be stacked.
 
-    Padding is -1, or 0 in flags and unsigned fields. Further instances are cut and counted; put this step after
-    the labeller, so that the targets use all of them.
+    Padding is -1, or 0 in flags, visibilities and unsigned fields. Further instances are cut and counted;
+    put this step after the labeller, so that the targets use all of them.
 
     Attributes:
         strict: Raise an error instead of cutting.
@@ -121,6 +129,9 @@ class PadInstances(Map):
     max_instances_per_image: Count = 100
     strict: bool = False
     fill: int = -1
+
+    makes_targets: ClassVar[bool] = True
+    allows_padding: ClassVar[bool] = True
 
     def map(self, example: Example) -> Example:
         limit, count = self.max_instances_per_image, len(require(example, "boxes", "PadInstances"))
@@ -135,18 +146,14 @@ class PadInstances(Map):
             values = example[key]
             if not isinstance(values, np.ndarray | Deferred):
                 values = _stacked(key, values)
-            fill = 0 if values.dtype.kind in "bu" else self.fill
+            fill: Any = 0 if values.dtype.kind in "bu" else self.fill
+            if values.shape[-1] == 3 and isinstance(kind_of(example, key), Points):
+                fill = (fill, fill, 0)  # Not visible.
             padded[key] = Padded(values, limit, _GROUND_TRUTH_PADDING if key == "groundtruth_data" else fill)
         return padded
 
     def padding(self, key: str) -> Any:
         return {"groundtruth_data": _GROUND_TRUTH_PADDING, "boxes": self.fill, "classes": self.fill}.get(key)
-
-
-def with_instance_field(example: Example, key: str, values: Any) -> Example:
-    """Adds a field that is filtered and padded with `boxes` from now on."""
-    others = example.get(EXTRA_INSTANCE_KEYS, ())
-    return {**example, key: values, EXTRA_INSTANCE_KEYS: others if key in others else (*others, key)}
 
 
 def _typed(example: Example, key: str, dtype: Any) -> np.ndarray:

@@ -1,44 +1,72 @@
-"""What the steps that put several examples' instances into one image share."""
+"""What the transforms that put several examples into one image share."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from jaxinput.errors import ConfigError, DataError
-from jaxinput.example import Example, instance_keys, require
+from jaxinput.example import Example, instance_keys, noted, require
+from jaxinput.fields import Kind, Points, Target
 from jaxinput.ops import boxes as box_ops
-from jaxinput.ops.compositing import Patch
+from jaxinput.ops import warp_parts
+from jaxinput.ops.image import DeferredImage
+from jaxinput.ops.warp import Warp
 from jaxinput.source import Source
+from jaxinput.transforms.access import image_of
 from jaxinput.transforms.base import Transform
+from jaxinput.transforms.instances import GroundTruth
+from jaxinput.transforms.warping import is_kept, located_fields, warped
 
 #: Pixels. Resampling blurs anything thinner into its surroundings.
 MIN_SIDE = 2.0
-#: The steps after which every detector is done with its boxes.
-_TARGET_STEPS = ("label_anchors", "ground_truth", "pad_instances")
 
 
-class Part(NamedTuple):
-    """The instances at `rows` of `example`, with their boxes and masks in the new image."""
+def unpadded(example: Example, image: DeferredImage) -> Example:
+    """The example without its padding, showing `image`, which has none."""
+    padded = image_of(example)
+    if padded.extent == padded.size:
+        return {**example, "image": image}
+    unpad = warp_parts.Unpad(padded.size, padded.origin, padded.extent, padded.size)
+    return warped(example, Warp(padded.size, (unpad,)), moved=image)
 
-    example: Example
-    rows: np.ndarray
-    boxes: np.ndarray
-    masks: list[Patch] | None
+
+def joinable(transform: Transform, example: Example, *, image_points: bool) -> tuple[Example, list[str]]:
+    """The example less the fields that cannot be joined, and the keys of its maps. Asking for such a field is refused.
+
+    `image_points` says whether points that belong to no instance can stay.
+    """
+    kinds, per_instance = located_fields(example, image_of(example).size), instance_keys(example)
+    unfit = {key: reason for key in kinds if (reason := _unfit(key, kinds[key], image_points or key in per_instance))}
+    for key, reason in unfit.items():
+        if is_kept(example, key):
+            raise ConfigError(f"{type(transform).__name__} cannot join the field {key!r} of two images: {reason}.")
+    maps = [key for key, kind in kinds.items() if not isinstance(kind, Points) and key not in unfit]
+    return {key: value for key, value in example.items() if key not in unfit} if unfit else example, maps
 
 
-def joined(example: Example, parts: Sequence[Part]) -> Example:
-    """`example` with the instances of all `parts` in place of its own. `areas` become those of the new boxes."""
-    result = {**example, "boxes": np.concatenate([part.boxes for part in parts])}
+def joined(
+    transform: Transform,
+    example: Example,
+    parts: Sequence[Example],
+    maps: Sequence[str],
+    join_map: Callable[[list], np.ndarray],
+) -> Example:
+    """`example` with the instances and the `maps` of all `parts`, which lie on one canvas.
+
+    The parts' `masks` are lists of patches. `areas` become those of the new boxes.
+    """
+    result = noted(example, combined_by=transform.name)
+    for key in maps:
+        result[key] = join_map([require(part, key, "Joining examples") for part in parts])
     for key in instance_keys(example):
         if key == "masks":
-            if any(part.masks is None for part in parts):
+            if any("masks" not in part for part in parts):
                 raise DataError("An example without masks was drawn to join one that has them. Give all of them masks.")
-            result[key] = [patch for part in parts for patch in part.masks or ()]
+            result[key] = [patch for part in parts for patch in part[key]]
         elif key == "areas":
             result[key] = box_ops.areas(result["boxes"]) * np.float32(example.get("image_scales", 1)) ** 2
-        elif key != "boxes":
-            columns = [np.asarray(require(part.example, key, "Joining examples"))[part.rows] for part in parts]
+        else:
+            columns = [np.asarray(require(part, key, "Joining examples")) for part in parts]
             result[key] = np.concatenate([column for column in columns if len(column)] or columns[:1])
     return result
 
@@ -49,8 +77,16 @@ def check_before_targets(step: Transform, source: Source, earlier: Sequence[Tran
     if source.known_to_lack("boxes"):
         raise ConfigError(f"{kind} needs boxes, and this dataset has none. For classification, use MixUp or CutMix.")
     for other in earlier:
-        if other.name in _TARGET_STEPS:
+        if other.makes_targets or isinstance(other, GroundTruth) or other.name == "label_anchors":
             raise ConfigError(
                 f"{kind} comes after the step {other.name!r}, which has used the boxes already. Insert it with "
                 'after="resize".'
             )
+
+
+def _unfit(key: str, kind: Kind, points_can_stay: bool) -> str | None:
+    if isinstance(kind, Target):
+        return "it is a target. Make it in a later transform"
+    if isinstance(kind, Points) and not points_can_stay:
+        return "its points belong to no instance. If they do, declare it with per_instance=True"
+    return "the ids of their segments would clash. Use `masks`" if key == "segment_map" else None

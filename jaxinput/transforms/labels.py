@@ -1,15 +1,16 @@
 """Training targets for detectors on a feature pyramid."""
 
+import abc
 import dataclasses
 import functools
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 import numpy as np
 
 from jaxinput import counters
 from jaxinput.errors import ConfigError, DataError
-from jaxinput.example import Example, require
+from jaxinput.example import Example, noted, require
 from jaxinput.ops import boxes as box_ops
 from jaxinput.ops import matching
 from jaxinput.ops.anchors import Anchors, pyramid_anchors
@@ -17,9 +18,9 @@ from jaxinput.ops.box_coding import BoxCoder
 from jaxinput.ops.deferred import Deferred, Expander, Padded, widening
 from jaxinput.ops.masks import DeferredMasks
 from jaxinput.ops.targets import Assignment, BoxTargets, ClassTargets, Weights, level_targets
-from jaxinput.settings import Count, Positive, Settings, Threshold
-from jaxinput.transforms.base import Map
-from jaxinput.transforms.geometry import boxes_of, image_of
+from jaxinput.settings import Count, Positive, Settings, Threshold, settings_of
+from jaxinput.transforms.access import boxes_of, image_of
+from jaxinput.transforms.base import Map, Transform
 
 Level = Annotated[int, msgspec.Meta(ge=0, le=16)]
 #: Width / height, or the factors (x, y).
@@ -29,11 +30,28 @@ _CLASSES, _CLASS_WEIGHTS, _BOX_WEIGHTS = ClassTargets(), Weights(background=1.0)
 _NO_MASKS = np.zeros(0, np.float32)
 
 
+class Labeller(Transform, abc.ABC):
+    """A transform that matches boxes to anchors. A detector takes its anchors and its box coding from it."""
+
+    makes_targets: ClassVar[bool] = True
+
+    @abc.abstractmethod
+    def anchors_for(self, size: tuple[int, int]) -> Anchors:
+        """The anchors of a canvas of (height, width)."""
+
+    @property
+    @abc.abstractmethod
+    def box_coder(self) -> BoxCoder:
+        """How boxes become targets, and back."""
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Pyramid(Settings):
     """The settings of feature-pyramid anchors, which labellers and recipes share.
 
     Attributes:
+        min_level, max_level: The levels of the pyramid. Level l has a stride of 2 ** l.
+        num_scales, aspect_ratios: Each cell has an anchor for each scale within the octave and each ratio.
         anchor_scale: The base anchor's side in strides: one number, or one per level.
     """
 
@@ -70,11 +88,11 @@ class Pyramid(Settings):
 
     @functools.cached_property
     def _pyramid(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(Pyramid)}
+        return settings_of(self, Pyramid)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LabelAnchors(Pyramid, Map):
+class LabelAnchors(Pyramid, Labeller, Map):
     """Matches boxes to the anchors of the image's canvas, so it comes after `Pad`.
 
     Adds, per level, `cls_targets_<l>` (class - 1; -1 for background, -2 for ignored) and `box_targets_<l>`, and
@@ -104,7 +122,7 @@ class LabelAnchors(Pyramid, Map):
         assignment = assign(example, boxes_of(example), anchors, self.matched_threshold, self.unmatched_threshold)
         positives = np.count_nonzero(assignment.owner >= 0)
         example = {
-            **example,
+            **noted(example, labelled_by=self.name),
             **level_targets("cls_targets", assignment, _CLASSES),
             **level_targets("box_targets", assignment, self._box_targets),
             "mean_num_positives": np.array([positives], np.int32),
@@ -119,9 +137,13 @@ class LabelAnchors(Pyramid, Map):
     def padding(self, key: str) -> float | None:
         return matching.IGNORED if key.startswith("cls_targets_") else None
 
+    @property
+    def box_coder(self) -> BoxCoder:
+        return BoxCoder(add_epsilon=self.add_epsilon)
+
     @functools.cached_property
     def _box_targets(self) -> BoxTargets:
-        return BoxTargets(coder=BoxCoder(add_epsilon=self.add_epsilon))
+        return BoxTargets(coder=self.box_coder)
 
 
 def assign(example: Example, boxes: np.ndarray, anchors: Anchors, matched: float, unmatched: float) -> Assignment:
@@ -146,6 +168,9 @@ class ImageMasks(Map):
     name: str = "image_masks"
     max_instances_per_image: Count = 100
     include_mask: bool = True
+
+    makes_targets: ClassVar[bool] = True
+    allows_padding: ClassVar[bool] = True
 
     def map(self, example: Example) -> Example:
         if not self.include_mask or "masks" not in example:

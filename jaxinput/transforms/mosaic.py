@@ -7,15 +7,18 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxinput.errors import ConfigError
-from jaxinput.example import Example
+from jaxinput.example import Example, select_instances
 from jaxinput.ops import boxes as box_ops
-from jaxinput.ops.compositing import Patch, PatchedMasks, Tile, Tiles, retoned, untoned, zoomed
+from jaxinput.ops import warp_parts as parts
+from jaxinput.ops.compositing import Patch, PatchedMasks, Tile, Tiles, retoned, tiled_map, untoned
 from jaxinput.ops.image import DeferredImage
-from jaxinput.ops.masks import DeferredMasks
-from jaxinput.settings import Positive, Probability
+from jaxinput.ops.picture import Size
+from jaxinput.ops.warp import Warp, move_boxes
+from jaxinput.settings import Positive, Probability, check_range
+from jaxinput.transforms.access import boxes_of, image_of
 from jaxinput.transforms.base import Combine
-from jaxinput.transforms.geometry import boxes_of, image_of
-from jaxinput.transforms.joining import MIN_SIDE, Part, check_before_targets, joined
+from jaxinput.transforms.joining import MIN_SIDE, check_before_targets, joinable, joined, unpadded
+from jaxinput.transforms.warping import warped
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,7 +26,7 @@ class Mosaic(Combine):
     """Fills the four corners around a random centre with this image and three others. Put it after the resize.
 
     The mosaic is as high and as wide as the highest and the widest of the four, so it fits the recipe's canvas.
-    Boxes, masks and the other per-instance fields follow.
+    Instances and maps follow; a `segment_map` and points that belong to no instance are refused.
 
     Attributes:
         probability: The share of examples that become mosaics.
@@ -46,14 +49,13 @@ class Mosaic(Combine):
         return 3
 
     def validate(self) -> None:
-        for name, (low, high) in (("center_range", self.center_range), ("scale_range", self.scale_range)):
-            if low > high:
-                raise ConfigError(f"Mosaic: {name}={(low, high)} runs backwards. Swap the two.")
+        check_range(self, "center_range", "scale_range")
         if self.scale_range[1] > 100:
             raise ConfigError(f"Mosaic: scale_range={self.scale_range} is too large: give factors, such as (0.5, 1).")
 
     def combine(self, example: Example, rng: np.random.Generator, extra: Callable[[int], Example]) -> Example:
         chance, down, across, turn, *draws = rng.random(16).tolist()
+        example, maps = joinable(self, example, image_points=False)
         if chance >= self.probability:
             return example
         examples = [example, extra(0), extra(1), extra(2)]
@@ -62,43 +64,40 @@ class Mosaic(Combine):
         height, width = (max(image.size[axis] for image in originals) for axis in (0, 1))
         y, x = (round(side * _between(self.center_range, draw)) for side, draw in ((height, down), (width, across)))
         corners = [(0, 0, y, x), (0, x, y, width - x), (y, 0, height - y, x), (y, x, height - y, width - x)]
-        tiles, parts = [], []
+        tiles = []
         for number, (each, image) in enumerate(zip(examples, images, strict=True)):
             corner = corners[(number + int(turn * 4)) % 4]
             if corner[2] and corner[3]:
-                tile, part = self._tile(each, image, corner, draws[3 * number : 3 * number + 3])
-                tiles.append(tile)
-                parts.append(part)
-        result = joined(example, parts)
-        result["image"] = retoned(Tiles(tiles, (height, width)), tone, originals[0])
+                own_draws = draws[3 * number : 3 * number + 3]
+                tiles.append(self._tile(unpadded(each, image), corner, (height, width), own_draws))
+        result = joined(self, example, tiles, maps, tiled_map)
+        pixels = Tiles([Tile(tile["image"].unpadded(), *tile["image"].origin) for tile in tiles], (height, width))
+        result["image"] = retoned(pixels, tone, images, originals[0])
         if "masks" in result:
             result["masks"] = PatchedMasks(result["masks"], (height, width))
         if "image_info" in result:
             result["image_info"] = np.array([height, width, *example["image_info"][2:]], np.float32)
         return result
 
-    def _tile(
-        self, example: Example, image: DeferredImage, corner: tuple[int, int, int, int], draws: list[float]
-    ) -> tuple[Tile, Part]:
-        (top, left, height, width), old = corner, image.size
+    def _tile(self, example: Example, corner: tuple[int, int, int, int], canvas: Size, draws: list[float]) -> Example:
+        """The example on its corner of the canvas."""
+        (top, left, height, width), image, before = corner, image_of(example), boxes_of(example)
+        old = image.size
         scale = max(_between(self.scale_range, draws[0]), height / old[0], width / old[1])
         new = max(math.floor(old[0] * scale), height), max(math.floor(old[1] * scale), width)
         y, x = int(draws[1] * (new[0] - height + 1)), int(draws[2] * (new[1] - width + 1))
+        warp = Warp(old, (parts.Zoom(old, new, "half_pixel"),)).crop(y, x, height, width)
 
-        before = boxes_of(example)
-        boxes, _, _ = box_ops.clip(box_ops.rescale(before, old, new, (y, x)), float(height), float(width))
-        sides = boxes[:, 2:] - boxes[:, :2]
+        boxes, rows = move_boxes(warp, before)
+        rows = np.arange(len(before)) if rows is None else rows
         shown = box_ops.areas(boxes) * (old[0] * old[1] / (new[0] * new[1]))
-        visible = shown >= self.min_visibility * _whole_areas(example, before, image)
-        rows = np.flatnonzero(visible & (sides.min(axis=1) >= MIN_SIDE))
-        patches = None
-        if "masks" in example:
-            masks = zoomed(DeferredMasks.of(example["masks"], image_of(example).size), *new).cropped(
-                y, x, height, width
-            )
-            patches = [Patch(masks[row], top, left) for row in rows[:, None]]
-        tile = Tile(zoomed(image, *new).cropped(y, x, height, width), top, left)
-        return tile, Part(example, rows, boxes[rows] + (top, left, top, left), patches)
+        visible = shown >= self.min_visibility * _whole_areas(example, before, image)[rows]
+        rows = rows[visible & ((boxes[:, 2:] - boxes[:, :2]).min(axis=1) >= MIN_SIDE)]
+        tile = warped(select_instances({**example, "boxes": before}, rows), warp.pad(canvas, top, left))
+        if "masks" in tile:
+            masks = tile["masks"].unpadded()
+            tile["masks"] = [Patch(masks[row], top, left) for row in np.arange(len(masks))[:, None]]
+        return tile
 
 
 def _whole_areas(example: Example, boxes: np.ndarray, image: DeferredImage) -> np.ndarray:

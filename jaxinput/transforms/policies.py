@@ -7,18 +7,18 @@ import msgspec
 import numpy as np
 
 from jaxinput.errors import ConfigError
-from jaxinput.example import Example, select_instances
+from jaxinput.example import Example
 from jaxinput.ops import boxes as box_ops
 from jaxinput.ops.augment import gridmask, policies
 from jaxinput.ops.augment.draws import Draws
 from jaxinput.ops.augment.operations import Scene
 from jaxinput.ops.augment.tables import POLICIES
-from jaxinput.ops.image import PLAIN, Encoded
-from jaxinput.ops.masks import DeferredMasks
-from jaxinput.ops.sampling import Axis
+from jaxinput.ops.image import PLAIN, DeferredImage
+from jaxinput.ops.warp import Warp
 from jaxinput.settings import Probability, unknown_name
+from jaxinput.transforms.access import boxes_of, image_of
 from jaxinput.transforms.base import RandomMap
-from jaxinput.transforms.geometry import boxes_of, image_of
+from jaxinput.transforms.warping import warped
 
 Policy = Literal["v0", "v1", "v2", "v3", "test"]
 Repeats = Annotated[int, msgspec.Meta(ge=1, le=100)]
@@ -26,7 +26,7 @@ Repeats = Annotated[int, msgspec.Meta(ge=1, le=100)]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AutoAugment(RandomMap):
-    """Runs one sub-policy of a learned policy. Boxes and masks follow, and a box that leaves is dropped.
+    """Runs one sub-policy of a learned policy. Every field follows, and a box that leaves is dropped.
 
     Attributes:
         keep_border_strips: Bring a box that leaves the image back as a strip 5% wide on the border, which
@@ -39,7 +39,7 @@ class AutoAugment(RandomMap):
 
     def random_map(self, example: Example, rng: np.random.Generator) -> Example:
         scene = _scene(example, self.name, self.keep_border_strips)
-        return _showing(example, scene, policies.auto_augment(scene, POLICIES[self.policy], Draws(rng)))
+        return _showing(example, policies.auto_augment(scene, POLICIES[self.policy], Draws(rng)))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -59,7 +59,7 @@ class RandAugment(RandomMap):
     def random_map(self, example: Example, rng: np.random.Generator) -> Example:
         scene = _scene(example, self.name, self.keep_border_strips)
         result = policies.rand_augment(scene, Draws(rng), num_layers=self.num_layers, magnitude=self.magnitude)
-        return _showing(example, scene, result)
+        return _showing(example, result)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -81,7 +81,7 @@ class AugMix(RandomMap):
     def random_map(self, example: Example, rng: np.random.Generator) -> Example:
         scene, policy = _scene(example, self.name), POLICIES[self.policy]
         image = policies.aug_mix(scene, policy, Draws(rng), width=self.width, depth=self.depth, alpha=self.alpha)
-        return {**example, "image": image}
+        return {**example, "image": _like(example, image)}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -111,7 +111,8 @@ class GridMask(RandomMap):
         grid = gridmask.draw_grid(*image_of(example).size, tilt * self.degrees, draws)
         if grid is None:
             return example
-        return {**example, "image": gridmask.grid_mask(_pixels(example, self.name), grid, ratio=self.ratio)}
+        masked = gridmask.grid_mask(_pixels(example, self.name), grid, ratio=self.ratio)
+        return {**example, "image": _like(example, masked)}
 
 
 def policy_transform(name: str) -> RandomMap:
@@ -126,17 +127,12 @@ def policy_transform(name: str) -> RandomMap:
 def _pixels(example: Example, step: str) -> np.ndarray:
     """The image as it stands, rounded to uint8 if it has been resized."""
     image = image_of(example)
-    if not np.array_equal(image.tone, PLAIN) or not (
-        isinstance(image.pixels, Encoded) or image.pixels.dtype == np.uint8
-    ):
+    if image.normalized or not image.from_bytes:
         raise ConfigError(
             f"The step {step!r} needs uint8 pixels, but the image is normalised or has become {image.dtype}. "
             'Put the step earlier, as with insert(step, before="flip").'
         )
-    unedited = image.size == image.stored_size and (image.rows, image.columns) == tuple(
-        Axis.of(range(side)) for side in image.size
-    )
-    if unedited and not isinstance(image.pixels, Encoded):
+    if image.unmoved and image.size == image.stored_size and type(image.pixels) is np.ndarray and image.stored_as_bytes:
         return np.require(image.pixels, requirements=["C", "W"])  # Numba compiles anew for read-only arrays.
     return np.asarray(image.astype(np.uint8))
 
@@ -144,17 +140,15 @@ def _pixels(example: Example, step: str) -> np.ndarray:
 def _scene(example: Example, step: str, keep_border_strips: bool = False) -> Scene:
     image = _pixels(example, step)
     boxes = boxes_of(example) if "boxes" in example else np.empty((0, 4))
-    return Scene(image, box_ops.to_fractions(boxes, *image.shape[:2]), np.arange(len(boxes)), keep_border_strips)
+    return Scene(image, box_ops.to_fractions(boxes, *image.shape[:2]), keep_border_strips)
 
 
-def _showing(example: Example, before: Scene, after: Scene) -> Example:
-    """A new example with the changes from `before` to `after` made in every field."""
-    height, width = after.image.shape[:2]
-    example = {**example, "image": after.image}
-    if "boxes" in example and after.boxes is not before.boxes:
-        example = select_instances({**example, "boxes": boxes_of(example)}, after.rows)
-        example["boxes"] = box_ops.to_pixels(after.boxes, height, width)
-    if "masks" in example and after.moves:
-        masks = np.asarray(DeferredMasks.of(example["masks"], (height, width)))
-        example["masks"] = DeferredMasks(after.follow(masks), (height, width))
-    return example
+def _like(example: Example, pixels: np.ndarray) -> np.ndarray | DeferredImage:
+    """The example's new image. The colour of its padding stays on record, so that all have one compact form."""
+    image = image_of(example)
+    return pixels if image.tone is PLAIN else image.showing(pixels)
+
+
+def _showing(example: Example, scene: Scene) -> Example:
+    image = _like(example, scene.image)
+    return {**warped(example, Warp(image_of(example).size, scene.moves), moved=image), "image": image}

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 
 from jaxinput.errors import ConfigError
-from jaxinput.example import Example
+from jaxinput.example import Example, noted
 from jaxinput.ops.anchor_sampling import sample_balanced
 from jaxinput.ops.box_coding import BoxCoder
 from jaxinput.ops.deferred import Expander, Scatter, widening
 from jaxinput.ops.targets import BoxTargets, level_targets
 from jaxinput.settings import Count, Positive, Probability, Threshold
+from jaxinput.transforms.access import boxes_of, image_of
 from jaxinput.transforms.base import RandomMap
-from jaxinput.transforms.geometry import boxes_of, image_of
-from jaxinput.transforms.labels import Aspects, Level, Pyramid, assign
+from jaxinput.transforms.labels import Aspects, Labeller, Level, Pyramid, assign
 
 RPN_BOX_CODER = BoxCoder(add_epsilon=True)
 _BOX_TARGETS = BoxTargets(coder=RPN_BOX_CODER)
@@ -51,7 +51,7 @@ class Proposals(Pyramid):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LabelProposals(Proposals, RandomMap):
+class LabelProposals(Proposals, Labeller, RandomMap):
     """Matches boxes to the anchors of the image's canvas, so it comes after `Pad`, and samples those anchors.
 
     Adds, per level, `score_targets_<l>` (1 for a sampled positive, 0 for a sampled negative, otherwise -1) and
@@ -63,6 +63,10 @@ class LabelProposals(Proposals, RandomMap):
 
     name: str = "label_anchors"
     flat_targets: bool = False
+
+    @property
+    def box_coder(self) -> BoxCoder:
+        return RPN_BOX_CODER
 
     def random_map(self, example: Example, rng: np.random.Generator) -> Example:
         anchors = self.anchors_for(image_of(example).size)
@@ -80,7 +84,8 @@ class LabelProposals(Proposals, RandomMap):
         sampled = np.concatenate([foreground, background])
         scores = np.zeros((len(sampled), 1), np.int32)
         scores[: len(foreground)] = 1
-        example = {**example, **level_targets("box_targets", positives, _BOX_TARGETS, flat=self.flat_targets)}
+        example = noted(example, labelled_by=self.name)
+        example |= level_targets("box_targets", positives, _BOX_TARGETS, flat=self.flat_targets)
         for level, (rows, columns, slots) in anchors.level_shapes.items():
             shape = (rows * columns * slots, 1) if self.flat_targets else (rows, columns, slots)
             start = anchors.level_starts[level]

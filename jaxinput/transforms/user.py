@@ -37,7 +37,9 @@ class Apply(RandomMap):
             raise ConfigError(f"{self.function.__name__} is a class. Give an instance: {self.function.__name__}().")
         if not isinstance(self.function, grain.transforms.Map | grain.transforms.RandomMap):
             if isinstance(self.function, grain.transforms.Filter):
-                raise ConfigError("A Filter would give hosts different step counts. Filter the source instead.")
+                raise ConfigError(
+                    "A Filter would give hosts different step counts. Give the loader only the records that you want."
+                )
             if not callable(self.function):
                 raise ConfigError(
                     f"{self.function!r} is not a step. Give a Grain Map or RandomMap, or a function "
@@ -47,6 +49,10 @@ class Apply(RandomMap):
 
     def changed_settings(self) -> dict[str, Any]:
         return {name: value for name, value in super().changed_settings().items() if name != "function"}
+
+    @property
+    def is_random(self) -> bool:
+        return getattr(self._call, "func", None) is not _without_rng
 
     def random_map(self, example: Example, rng: np.random.Generator) -> Example:
         if self.key is not None:

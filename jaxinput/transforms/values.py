@@ -1,18 +1,18 @@
 """Steps that change values and leave every pixel in its place."""
 
 import dataclasses
-import fnmatch
 import functools
 
 import numpy as np
 
+from jaxinput import counters
 from jaxinput.errors import ConfigError
 from jaxinput.example import Example
 from jaxinput.ops.deferred import Deferred
 from jaxinput.ops.image import DeferredImage
 from jaxinput.settings import Channels, FloatName
+from jaxinput.transforms.access import image_of, matching
 from jaxinput.transforms.base import Map
-from jaxinput.transforms.geometry import image_of
 
 IMAGENET_MEAN = (123.675, 116.28, 103.53)
 IMAGENET_STDDEV = (58.395, 57.12, 57.375)
@@ -31,7 +31,10 @@ class Normalize(Map):
             raise ConfigError(f"stddev_rgb={self.stddev_rgb} must be positive. Use 1 to leave the scale alone.")
 
     def map(self, example: Example) -> Example:
-        return {**example, "image": image_of(example).toned(self._tone)}
+        image = image_of(example)
+        if not image.from_bytes and not image.normalized and np.min(self.stddev_rgb) > 2:
+            note_fractional_pixels(image.pixels)
+        return {**example, "image": image.toned(self._tone)}
 
     @functools.cached_property
     def _tone(self) -> np.ndarray:
@@ -60,7 +63,12 @@ class Cast(Map):
         return example
 
 
-@functools.lru_cache(maxsize=256)
-def matching(patterns: tuple[str, ...], keys: tuple[str, ...]) -> tuple[str, ...]:
-    """The keys that match any of the shell-style patterns."""
-    return tuple(key for key in keys if any(fnmatch.fnmatchcase(key, pattern) for pattern in patterns))
+def note_fractional_pixels(pixels: object) -> None:
+    """Counts an array of float pixels that all lie in 0..1, and are not all black."""
+    floats = isinstance(pixels, np.ndarray) and pixels.dtype.kind == "f" and pixels.ndim > 1 and pixels.size
+    if floats and pixels[::16, ::16].max() <= 1 and 0 < pixels.max() <= 1:  # type: ignore[index,attr-defined]
+        counters.count(
+            "pixels_in_fractions",
+            "The image's pixels lie in 0..1, but are taken as 0..255, so all would normalise to about the same value. "
+            "Multiply them by 255, or give mean_rgb and stddev_rgb in 0..1.",
+        )

@@ -2,16 +2,21 @@
 
 import dataclasses
 import functools
+from typing import ClassVar
 
 import numpy as np
 
 from jaxinput.errors import ConfigError, DataError
-from jaxinput.example import Example, require
-from jaxinput.ops.image import DeferredImage
+from jaxinput.example import Example
+from jaxinput.ops.picture import Size as Shape
 from jaxinput.ops.video import DeferredClip, Scaling
-from jaxinput.settings import Channels, Count, Probability, Size, height_width
+from jaxinput.ops.warp import Warp
+from jaxinput.settings import Channels, Count, Size, height_width
+from jaxinput.transforms.access import frames_of
 from jaxinput.transforms.base import Map, RandomMap
-from jaxinput.transforms.crops import covering
+from jaxinput.transforms.flips import RandomFlip
+from jaxinput.transforms.resizes import covering
+from jaxinput.transforms.warping import Deterministic, Geometric
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,8 +31,12 @@ class SampleFrames(RandomMap):
     frame_stride: Count = 1
     random: bool = False
 
+    @property
+    def is_random(self) -> bool:
+        return self.random
+
     def random_map(self, example: Example, rng: np.random.Generator) -> Example:
-        frames = _frames(example)
+        frames = frames_of(example)
         span = len(frames) if self.num_frames is None else (self.num_frames - 1) * self.frame_stride + 1
         if span > len(frames):
             raise DataError(
@@ -39,60 +48,56 @@ class SampleFrames(RandomMap):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ResizeVideo(Map):
+class ResizeVideo(Deterministic):
     """Scales the frames, antialiased, until their short side is `short_side`. uint8 frames stay uint8."""
 
     name: str = "resize"
     short_side: Count
 
+    subject: ClassVar[str] = "video"
+
     def validate(self) -> None:
         height_width(self.short_side)
 
-    def map(self, example: Example) -> Example:
-        frames = _frames(example)
-        size = height_width(covering(frames.shape[1:3], (self.short_side, self.short_side)))
-        if size == frames.shape[1:3]:
-            return example
-        if frames.shape[3] not in (1, 3):
-            raise DataError(f"Only grey and RGB clips can be resized, and this one has {frames.shape[3]} channels.")
-        out = np.empty((len(frames), *size, 3), np.uint8 if frames.dtype == np.uint8 else np.float32)
-        for frame, into in zip(frames, out, strict=True):
-            DeferredImage.of(frame).resized(*size, "antialias").astype(out.dtype).write(into)
-        return {**example, "video": out[..., : frames.shape[3]]}
+    def warp(self, size: Shape, example: Example, rng: np.random.Generator) -> Warp:
+        new = covering(size, (self.short_side, self.short_side))
+        return Warp(size) if new == size else Warp(size).resize(new, "antialias")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class CropVideo(RandomMap):
+class CropVideo(Geometric):
     """Cuts the same window from every frame, at a random place or else in the centre."""
 
     name: str = "crop"
     crop_size: Size = 112
     random: bool = False
 
+    subject: ClassVar[str] = "video"
+
     def validate(self) -> None:
         height_width(self.crop_size)
 
-    def random_map(self, example: Example, rng: np.random.Generator) -> Example:
-        frames, (height, width) = _frames(example), height_width(self.crop_size)
-        spare = frames.shape[1] - height, frames.shape[2] - width
+    @property
+    def is_random(self) -> bool:
+        return self.random
+
+    def warp(self, size: Shape, example: Example, rng: np.random.Generator) -> Warp:
+        height, width = height_width(self.crop_size)
+        spare = size[0] - height, size[1] - width
         if min(spare) < 0:
             raise DataError(
-                f"The frames are {frames.shape[1]} x {frames.shape[2]}, too small for a crop of {height} x {width}. "
+                f"The frames are {size[0]} x {size[1]}, too small for a crop of {height} x {width}. "
                 f"Lower crop_size, or scale them up with short_side={max(height, width)}."
             )
         top, left = (_offset(room, rng if self.random else None) for room in spare)
-        return {**example, "video": frames[:, top : top + height, left : left + width]}
+        return Warp(size).crop(top, left, height, width)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class FlipVideo(RandomMap):
+class FlipVideo(RandomFlip):
     """Mirrors all frames left to right, or none."""
 
-    name: str = "flip"
-    probability: Probability = 0.5
-
-    def random_map(self, example: Example, rng: np.random.Generator) -> Example:
-        return {**example, "video": _frames(example)[:, :, ::-1]} if rng.random() < self.probability else example
+    subject: ClassVar[str] = "video"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -108,7 +113,7 @@ class NormalizeVideo(Map):
             raise ConfigError(f"stddev_rgb={self.stddev_rgb} must be positive. Use 1 to leave the scale alone.")
 
     def map(self, example: Example) -> Example:
-        frames = _frames(example)
+        frames = frames_of(example)
         if frames.shape[3] != 3 and tuple in (type(self.mean_rgb), type(self.stddev_rgb)):
             raise DataError(
                 f"The clip has {frames.shape[3]} channels, not 3. Give one number for mean_rgb and for stddev_rgb."
@@ -118,13 +123,6 @@ class NormalizeVideo(Map):
     @functools.cached_property
     def _scaling(self) -> Scaling:
         return Scaling(self.mean_rgb, self.stddev_rgb)
-
-
-def _frames(example: Example) -> np.ndarray:
-    frames = np.asarray(require(example, "video", "A video transform"))
-    if frames.ndim != 4 or not frames.size or frames.dtype.kind in "OSUc":
-        raise DataError(f"`video` must be [T, H, W, C] numbers, but it is {frames.dtype} {list(frames.shape)}.")
-    return frames
 
 
 def _offset(room: int, rng: np.random.Generator | None) -> int:

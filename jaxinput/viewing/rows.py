@@ -13,10 +13,10 @@ from jaxinput.loading.loader import Loader
 from jaxinput.loading.outcomes import Counters
 from jaxinput.loading.plan import PADDING
 from jaxinput.parallel import parallel_map
+from jaxinput.transforms.access import boxes_of, image_of
 from jaxinput.transforms.base import Transform
 from jaxinput.transforms.copy_paste import CopyPaste
 from jaxinput.transforms.decode import Decode
-from jaxinput.transforms.geometry import boxes_of, image_of
 from jaxinput.transforms.policies import AugMix, AutoAugment, GridMask, RandAugment
 
 #: One row of a batch, by the batch's keys, before any layout is applied.

@@ -8,6 +8,10 @@ from hypothesis import strategies as st
 from jaxinput.ops.augment import colour, geometry, gridmask, operations, policies, tables
 from jaxinput.ops.augment.draws import Draws
 from jaxinput.ops.augment.operations import Scene, Step
+from jaxinput.ops.maps import DeferredMap
+from jaxinput.ops.masks import DeferredMasks
+from jaxinput.ops.warp import Warp, move_boxes, move_picture
+from jaxinput.ops.warp_parts import PolicyMove
 
 NAMES = sorted({step.name for policy in tables.POLICIES.values() for steps in policy for step in steps})
 
@@ -25,7 +29,7 @@ def draws(seed=0):
 
 def scene(boxes, size=(40, 60), **settings):
     image = np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8)
-    return Scene(image, np.float32(boxes).reshape(-1, 4), np.arange(len(boxes)), **settings)
+    return Scene(image, np.float32(boxes).reshape(-1, 4), **settings)
 
 
 def test_integers_and_orders_are_uniform():
@@ -53,17 +57,17 @@ def test_contrast_pivots_on_the_mean_grey():
     ("level", "expected"), [(0, [255, 128, 127, 0]), (10, [0, 127, 128, 255]), (15, [0, 127, 127, 0])]
 )
 def test_solarize_inverts_nothing_at_full_strength_and_half_at_level_15(level, expected):
-    start = Scene(np.uint8([[0, 127, 128, 255]])[..., None].repeat(3, axis=2), np.zeros((0, 4), "f"), np.arange(0))
+    start = Scene(np.uint8([[0, 127, 128, 255]])[..., None].repeat(3, axis=2), np.zeros((0, 4), "f"))
     assert operations.apply(start, Step("Solarize", 1, level), 1, draws()).image[0, :, 0].tolist() == expected
 
 
 def test_a_box_moved_out_of_the_image_is_dropped_unless_strips_are_asked_for():
     boxes, step = [[0.25, 0.1, 0.5, 0.3], [0.25, 0.5, 0.5, 1]], Step("TranslateX", 1, 1)
     dropped = operations.apply(scene(boxes), step, 1, draws())
-    assert dropped.rows.tolist() == [1]
+    assert len(dropped.boxes) == 1
     np.testing.assert_allclose(dropped.boxes, [[0.25, 5 / 60, 0.5, 35 / 60]], atol=1e-7)
     kept = operations.apply(scene(boxes, keep_border_strips=True), step, 1, draws())
-    assert kept.rows.tolist() == [0, 1]
+    assert len(kept.boxes) == 2
     np.testing.assert_allclose(kept.boxes[0], [0.25, 0, 0.5, 0.05], atol=1e-7)
 
 
@@ -81,7 +85,7 @@ def test_each_box_is_visited_with_a_third_of_the_probability():
 
 
 def test_aug_mix_draws_its_depth_for_each_example():
-    start = Scene(np.zeros((1, 1, 3), np.uint8), np.zeros((0, 4), np.float32), np.arange(0))
+    start = Scene(np.zeros((1, 1, 3), np.uint8), np.zeros((0, 4), np.float32))
     source, policy = draws(), [(Step("SolarizeAdd", 1, 1),)]
     source.dirichlet = lambda alpha, size: [1.0]
     mixed = [policies.aug_mix(start, policy, source, width=1, depth=-1, alpha=1)[0, 0, 0] for _ in range(300)]
@@ -102,8 +106,9 @@ def test_grid_periods_span_both_ends_and_tiny_images_get_no_grid():
 def test_a_moved_box_bounds_its_moved_mask(move):
     mask = np.zeros((1, 32, 32), bool)
     mask[0, 4:12, 8:28] = True
-    rows, columns = np.nonzero(geometry.move_masks(mask, move)[0])
-    box = geometry.move_boxes(np.float32([[4, 8, 12, 28]]) / 32, move, 32, 32)[0] * 32
+    part = PolicyMove((32, 32), move)
+    rows, columns = np.nonzero(np.asarray(part.picture(DeferredMasks(mask, (32, 32))))[0])
+    box = part.boxes(np.float64([[4, 8, 12, 28]]))[0][0]
     snap = 1 if isinstance(move, geometry.Rotate) else 0  # Turned corners are truncated to whole pixels.
     assert box.tolist() == pytest.approx([rows.min(), columns.min(), rows.max() + 1, columns.max() + 1], abs=snap)
 
@@ -123,7 +128,7 @@ def test_any_operation_leaves_its_input_alone_and_masks_follow_the_pixels(name, 
     np.testing.assert_array_equal(start.boxes, boxes)
     assert (result.image.shape, result.image.dtype) == (image.shape, np.uint8)
     assert ((result.boxes >= 0) & (result.boxes <= 1)).all()
-    assert len(result.boxes) == len(result.rows)
+    assert len(result.boxes) == len(move_boxes(Warp(size, result.moves), boxes * np.float64(size * 2))[0])
     if result.moves:
-        followed = result.follow(image.transpose(2, 0, 1).astype(int) - colour.GREY) + colour.GREY
-        np.testing.assert_array_equal(followed.transpose(1, 2, 0), result.image)
+        followed = move_picture(Warp(size, result.moves), DeferredMap(image, colour.GREY, nearest=True))
+        np.testing.assert_array_equal(followed, result.image)

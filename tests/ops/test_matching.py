@@ -8,6 +8,7 @@ from jaxinput.ops import boxes as box_ops
 from jaxinput.ops.anchors import pyramid_anchors
 from jaxinput.ops.box_coding import BoxCoder
 from jaxinput.ops.matching import match
+from jaxinput.ops.warp_parts import Flip
 
 ANCHORS = pyramid_anchors(
     (75, 100), min_level=2, max_level=5, num_scales=2, aspect_ratios=(1.0, 2.0, (0.7, 1.4)), anchor_scale=4.0
@@ -69,4 +70,6 @@ def test_fractions_come_back_exactly_also_after_a_flip(width, seed):
     fractions = np.random.default_rng(seed).random((50, 4), np.float32)
     pixels = box_ops.to_pixels(fractions, 77, width)
     assert_array_equal(box_ops.to_fractions(pixels, 77, width), fractions)
-    assert_array_equal(box_ops.to_fractions(box_ops.flip(pixels, width), 77, width)[:, 1], 1 - fractions[:, 3])
+    assert_array_equal(
+        box_ops.to_fractions(Flip((77, width), 1).boxes(pixels)[0], 77, width)[:, 1], 1 - fractions[:, 3]
+    )

@@ -5,9 +5,10 @@ import json
 import numpy as np
 import pytest
 
-from jaxinput.ops.augment import colour, geometry, gridmask, operations, policies, tables
+from jaxinput.ops.augment import colour, gridmask, operations, policies, tables
 from jaxinput.ops.augment.draws import Draws
 from jaxinput.ops.augment.operations import Scene, Step
+from jaxinput.ops.warp_parts import PolicyMove
 
 
 class Pinned(Draws):
@@ -47,7 +48,7 @@ def cases(shared):
                 case["boxes"] = arrays[source]
             elif source:
                 boxes = inputs[f"{source}/boxes"]
-                case["scene"] = Scene(inputs[f"{source}/image"], boxes, np.arange(len(boxes)), True)
+                case["scene"] = Scene(inputs[f"{source}/image"], boxes, True)
         return found
 
     return read
@@ -101,7 +102,9 @@ def test_contrast_uses_the_mean_and_not_the_pixel_count(cases):
 def test_boxes_of_full_size_images(cases):
     for case in cases("boxes_full_size", 50):
         move = operations.MOVES[our_name(case["op"])](case["sign"] * case["level"] / 10)
-        assert_boxes(geometry.widen_to_strips(geometry.move_boxes(case["boxes"], move, *case["image_hw"])), case)
+        assert_boxes(
+            PolicyMove(tuple(case["image_hw"]), move, keep_border_strips=True).fractions(case["boxes"])[0], case
+        )
 
 
 def test_every_sub_policy(cases):

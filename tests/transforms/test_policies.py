@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jaxinput.errors import ConfigError
-from jaxinput.example import EXTRA_INSTANCE_KEYS
+from jaxinput.example import EXTRA_INSTANCE_KEYS, GEOMETRY
 from jaxinput.ops.augment.tables import POLICIES
 from jaxinput.transforms import AugMix, AutoAugment, FitLongSide, GridMask, Normalize, RandAugment, RandomFlip, policies
 from jaxinput.transforms.policies import policy_transform
@@ -38,7 +38,8 @@ def example():
 def assert_same(a, b):
     assert a.keys() == b.keys()
     for key in a:
-        np.testing.assert_array_equal(a[key], b[key], err_msg=key)
+        if key != GEOMETRY:
+            np.testing.assert_array_equal(a[key], b[key], err_msg=key)
 
 
 @pytest.mark.parametrize("transform", EVERY, ids=lambda step: step.name)
@@ -59,7 +60,7 @@ def test_the_seed_alone_decides_and_the_input_stays(transform):
 def test_a_tiny_picture_needs_no_boxes(transform):
     for seed in range(20):
         result = transform.random_map({"image": np.full((1, 2, 3), 200, np.uint8)}, OnlyRandom(seed))
-        assert list(result) == ["image"]
+        assert result.keys() - {GEOMETRY} == {"image"}
         assert result["image"].shape == (1, 2, 3)
 
 

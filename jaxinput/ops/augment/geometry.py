@@ -1,6 +1,6 @@
-"""Affine moves of an image, and of its boxes and masks.
+"""The affine moves of the policies.
 
-Boxes snap to whole pixels in float32 as the reference's do; another order of operations is off by a pixel.
+Corners snap to whole pixels in float32 as the reference's do; another order of operations is off by a pixel.
 """
 
 import abc
@@ -98,55 +98,36 @@ class Mirror(Move):
         return np.stack([points[..., 0], 1 - points[..., 1]], axis=-1)
 
 
+def sources(move: Move, height: int, width: int) -> np.ndarray:
+    """int32 [H, W]: the flat index of each pixel's source, or -1."""
+    return _nearest_sources(move.matrix(height, width), height, width)
+
+
 def move_image(image: np.ndarray, move: Move) -> np.ndarray:
     """Moves a C-contiguous uint8 [H, W, 3] image by nearest pixels, and fills the gaps with grey."""
-    height, width = image.shape[:2]
-    sources = _nearest_sources(move.matrix(height, width), height, width)
-    return _gather(image.reshape(-1), sources.reshape(-1), GREY).reshape(image.shape)
-
-
-def move_masks(masks: np.ndarray, move: Move) -> np.ndarray:
-    """Moves [N, H, W] masks of any dtype exactly as `move_image` moves pixels, and fills the gaps with 0."""
-    count, height, width = masks.shape
-    sources = _nearest_sources(move.matrix(height, width), height, width)
-    moved = masks.reshape(count, height * width).take(sources, axis=1)
-    moved *= sources >= 0
-    return moved
-
-
-def move_boxes(boxes: np.ndarray, move: Move, height: int, width: int) -> np.ndarray:
-    """The bounds of each box's moved corners, clamped to the image. One that left it has no area."""
-    points = move.corners(boxes[:, [[0, 1], [0, 3], [2, 1], [2, 3]]], np.array([height, width], np.float32))
-    return np.concatenate([points.min(axis=1), points.max(axis=1)], axis=1).clip(0, 1)
-
-
-def widen_to_strips(boxes: np.ndarray) -> np.ndarray:
-    """Turns a box that is flat against a border into a strip 5% wide there, as the reference does."""
-    low, high = boxes[:, :2], boxes[:, 2:]
-    flat = low == high
-    return np.concatenate([np.where(flat, low.clip(max=0.95), low), np.where(flat, high.clip(min=0.05), high)], axis=1)
+    return _gather(image.reshape(-1), sources(move, *image.shape[:2]).reshape(-1), GREY).reshape(image.shape)
 
 
 @kernel
 def _nearest_sources(matrix: np.ndarray, height: int, width: int) -> np.ndarray:
-    """int32 [H, W]: the flat index of each pixel's source, or -1. Halves round away from zero."""
-    sources = np.empty((height, width), np.int32)
+    """Halves round away from zero."""
+    found = np.empty((height, width), np.int32)
     (yy, yx, y1), (xy, xx, x1) = matrix[0], matrix[1]
     for y in range(height):
-        row = sources[y]
+        row = found[y]
         for x in range(width):
             down = np.float64(yx * np.float32(np.int32(x)) + yy * np.float32(y) + y1) + 0.5
             across = np.float64(xx * np.float32(np.int32(x)) + xy * np.float32(y) + x1) + 0.5
             inside = (down > 0) & (down < height) & (across > 0) & (across < width)
             row[x] = np.int32(np.floor(down) * width + np.floor(across) if inside else -1.0)
-    return sources
+    return found
 
 
 @kernel
-def _gather(values: np.ndarray, sources: np.ndarray, fill: int) -> np.ndarray:
+def _gather(values: np.ndarray, index: np.ndarray, fill: int) -> np.ndarray:
     result = np.empty_like(values)
-    for n in range(len(sources)):
-        source = sources[n]
+    for n in range(len(index)):
+        source = index[n]
         if source >= 0:
             for c in range(3):
                 result[3 * n + c] = values[3 * source + c]

@@ -8,10 +8,8 @@ import numpy as np
 
 from jaxinput.ops.augment import colour, geometry
 from jaxinput.ops.augment.draws import Draws
+from jaxinput.ops.warp_parts import InsideMove, Part, PolicyMove
 
-Region = tuple[slice, slice]
-
-_WHOLE = (slice(None), slice(None))
 _INSIDE = "in:"
 
 
@@ -25,25 +23,15 @@ class Step(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Scene:
-    """An image with its boxes, and enough of their history for the other instance fields to follow."""
+    """An image with the boxes that some operations act in, and the moves that the other fields are to follow."""
 
     #: uint8 [H, W, 3], C-contiguous.
     image: np.ndarray
     #: float32 [N, 4], fractions of the image.
     boxes: np.ndarray
-    #: For each box, its row among the boxes that the scene began with.
-    rows: np.ndarray
     #: Whether a box that leaves the image comes back as a strip on the border instead of being dropped.
     keep_border_strips: bool = False
-    #: The moves made so far, each with the part of the image that it acted on.
-    moves: tuple[tuple[Region, geometry.Move], ...] = ()
-
-    def follow(self, masks: np.ndarray) -> np.ndarray:
-        """Repeats the scene's moves on [N, H, W] masks."""
-        masks = masks.copy()
-        for (rows, columns), move in self.moves:
-            masks[:, rows, columns] = geometry.move_masks(masks[:, rows, columns], move)
-        return masks
+    moves: tuple[Part, ...] = ()
 
 
 def _factor(strength: float) -> float:
@@ -106,14 +94,10 @@ def apply(scene: Scene, step: Step, sign: int, draws: Draws) -> Scene:
 
 
 def _move(scene: Scene, move: geometry.Move) -> Scene:
-    boxes, rows = geometry.move_boxes(scene.boxes, move, *scene.image.shape[:2]), scene.rows
-    if scene.keep_border_strips:
-        boxes = geometry.widen_to_strips(boxes)
-    else:
-        visible = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
-        boxes, rows = boxes[visible], rows[visible]
+    part = PolicyMove(scene.image.shape[:2], move, scene.keep_border_strips)
+    boxes, kept = part.fractions(scene.boxes)
     image = geometry.move_image(scene.image, move)
-    return dataclasses.replace(scene, image=image, boxes=boxes, rows=rows, moves=(*scene.moves, (_WHOLE, move)))
+    return dataclasses.replace(scene, image=image, boxes=boxes[kept], moves=(*scene.moves, part))
 
 
 def _inside_boxes(scene: Scene, name: str, probability: float, strength: float, sign: int, draws: Draws) -> Scene:
@@ -126,7 +110,7 @@ def _inside_boxes(scene: Scene, name: str, probability: float, strength: float, 
         patch = image[region].copy()
         if name in _MOVES_INSIDE:
             move = _MOVES_INSIDE[name](sign * strength)
-            moves.append((region, move))
+            moves.append(InsideMove(image.shape[:2], move, region))
             image[region] = geometry.move_image(patch, move)
         elif name == "Cutout":
             image[region] = _cutout(patch, int(strength * 50), draws)

@@ -1,0 +1,74 @@
+"""Random rotation, scale, shear, translation and perspective, in one resampling."""
+
+import dataclasses
+import math
+from typing import Annotated, Literal
+
+import msgspec
+import numpy as np
+
+from jaxinput.example import Example
+from jaxinput.ops.picture import Size as Shape
+from jaxinput.ops.projection import product
+from jaxinput.ops.warp import Warp
+from jaxinput.settings import Colour, Probability, Size, check_range, height_width
+from jaxinput.transforms.warping import Geometric
+
+Scale = Annotated[float, msgspec.Meta(ge=0.001, le=1000)]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RandomAffine(Geometric):
+    """Turns, scales, shears, shifts and tilts the image about its centre, each by a uniform draw.
+
+    A box becomes the bounds of its moved outline, so turning loosens it. Nothing is antialiased: to shrink by much
+    more than half, resize first.
+
+    Attributes:
+        image_size: The canvas, which the image is first fitted to. It then takes the place of a resize and a pad, and
+            adds `image_scales` and `image_info`. By default the image keeps its size.
+        degrees: The largest turn, either way.
+        scale_range: The range of the factor of the size.
+        shear: The largest shear of each axis, in degrees.
+        translate: The largest shift on each axis, as a share of the canvas.
+        perspective: The largest tilt about each axis: the share by which the far edge is further than the centre.
+        fill: A grey level or RGB in 0..255 for what the image does not cover, or None for 0 as the image stands.
+    """
+
+    name: str = "affine"
+    image_size: Size | None = None
+    degrees: Annotated[float, msgspec.Meta(ge=0, le=180)] = 0.0
+    scale_range: tuple[Scale, Scale] = (1.0, 1.0)
+    shear: Annotated[float, msgspec.Meta(ge=0, lt=45)] = 0.0
+    translate: Probability = 0.0
+    perspective: Annotated[float, msgspec.Meta(ge=0, lt=0.5)] = 0.0
+    fill: Colour | None = 114.0
+    interpolation: Literal["bilinear", "bicubic", "nearest"] = "bilinear"
+
+    def validate(self) -> None:
+        height_width(self.image_size or 1)
+        check_range(self, "scale_range")
+
+    @property
+    def output_size(self) -> Shape | None:
+        return height_width(self.image_size) if self.image_size else None
+
+    def warp(self, size: Shape, example: Example, rng: np.random.Generator) -> Warp:
+        zoom, turn, *pairs = (2 * rng.random(8) - 1).tolist()
+        (height, width), (least, most) = self.output_size or size, self.scale_range
+        scale = min(height / size[0], width / size[1]) * (least + (zoom + 1) / 2 * (most - least))
+        cos, sin = (scale * part(math.radians(turn * self.degrees)) for part in (math.cos, math.sin))
+        slopes = [math.tan(math.radians(draw * self.shear)) for draw in pairs[:2]]
+        tilts = [2 * draw * self.perspective / side for draw, side in zip(pairs[2:4], size, strict=True)]
+        down, across = (0.5 + draw * self.translate for draw in pairs[4:])
+        matrix = np.array([[1, 0, -size[0] / 2], [0, 1, -size[1] / 2], [0, 0, 1]])
+        for move in (
+            [[1, 0, 0], [0, 1, 0], [*tilts, 1]],
+            [[cos, -sin, 0], [sin, cos, 0], [0, 0, 1]],
+            [[1, slopes[0], down * height], [slopes[1], 1, across * width], [0, 0, 1]],
+        ):
+            matrix = product(np.array(move), matrix)
+        warp = Warp(size).projective(matrix, (height, width), interpolation=self.interpolation, fill=self.fill)
+        if self.image_size is None:
+            return warp
+        return warp._replace(reported_scale=np.float32(1 / scale), reported_size=(height, width))

@@ -1,0 +1,161 @@
+"""The base of the geometric transforms, and the one function that moves an example's fields."""
+
+import abc
+import dataclasses
+import math
+from typing import Any, ClassVar
+
+import grain
+import numpy as np
+
+from jaxinput import counters, fields
+from jaxinput.errors import ConfigError, DataError
+from jaxinput.example import GEOMETRY, INSTANCE_KEYS, Example, geometry_of, instance_keys, select_instances, shape_of
+from jaxinput.ops import warp_parts as parts
+from jaxinput.ops.deferred import Padded
+from jaxinput.ops.masks import DeferredMasks
+from jaxinput.ops.picture import Size
+from jaxinput.ops.video import move_frames
+from jaxinput.ops.warp import Warp, move_boxes, move_picture
+from jaxinput.transforms.access import boxes_of, frames_of, image_of, matching
+from jaxinput.transforms.base import RandomMap
+
+_KINDS = "fields.LabelMap(), fields.Dense() or fields.Points() to move it, or fields.Plain() to leave it"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Geometric(RandomMap):
+    """A transform that flips, crops, resizes, pads or turns. It implements `warp`, and every field follows."""
+
+    #: The field that is moved. An example without an image has its video moved instead.
+    subject: ClassVar[str] = "image"
+
+    @abc.abstractmethod
+    def warp(self, size: Size, example: Example, rng: np.random.Generator) -> Warp:
+        """The warp for a picture of `size`, (height, width). It may look at `example`, but not change it."""
+
+    @property
+    def output_size(self) -> Size | None:
+        """The size that it brings images to, if there is one. A detector takes its anchors' canvas from it."""
+        return None
+
+    def random_map(self, example: Example, rng: np.random.Generator) -> Example:
+        subject = "video" if "image" not in example and "video" in example else self.subject
+        size = frames_of(example).shape[1:3] if subject == "video" else image_of(example).size
+        warp = self.warp(size, example, rng)
+        if not isinstance(warp, Warp) or warp.size != size:
+            found = f"a Warp from {warp.size}" if isinstance(warp, Warp) else type(warp).__name__
+            raise ConfigError(f"{self.name!r}: warp() returned {found}. It must return a Warp that starts from `size`.")
+        return warped(example, warp, subject=subject)
+
+
+class Deterministic(Geometric, grain.transforms.Map):
+    """A geometric transform that draws nothing, and so needs no generator."""
+
+    @property
+    def is_random(self) -> bool:
+        return False
+
+    def map(self, example: Example) -> Example:
+        return Geometric.random_map(self, example, None)  # type: ignore[arg-type]
+
+    def random_map(self, example: Example, rng: np.random.Generator) -> Example:
+        return self.map(example)
+
+
+def warped(example: Example, warp: Warp, *, subject: str = "image", moved: Any = None) -> Example:
+    """A new example with every field moved by its kind. `moved` is the `subject`, if the caller has moved it."""
+    geometry, kinds = geometry_of(example), located_fields(example, warp.size)
+    if not (warp.parts or kinds):
+        return example
+    in_place = all(type(part) is parts.Pad and part.corner == (0, 0) for part in warp.parts)
+    if geometry.labelled_by or type(example.get("masks" if in_place else "boxes")) is Padded:
+        raise ConfigError(
+            f"The targets of {geometry.labelled_by or 'pad_instances'!r} cannot follow a later flip, crop, resize or "
+            "pad. Put that transform earlier."
+        )
+    result = dict(example)
+    if subject == "video":
+        result["video"] = move_frames(frames_of(example), warp)
+        if "image" in example or len(shape_of(example.get("boxes", [[]]))) > 2:
+            return result  # The other fields are the image's, or are given per frame.
+    elif warp.parts:
+        result["image"] = move_picture(warp, image_of(example)) if moved is None else moved
+    for key, kind in kinds.items():
+        if not (in_place and type(example[key]) is Padded):
+            result[key] = kind.warped(key, example[key], warp)
+    if not warp.parts:
+        return result
+    if geometry.kept:
+        _warn_of_undeclared(example, warp, kinds, in_place=in_place)
+    if "masks" in example:
+        result["masks"] = move_picture(warp, DeferredMasks.of(example["masks"], warp.size))
+    earlier = geometry.warps if geometry.warps and geometry.warps[-1].output_size == warp.size else ()
+    result[GEOMETRY] = geometry._replace(warps=(*earlier, warp))
+    if subject == "image" and not in_place:
+        _report(result, (*earlier, warp))
+    if "boxes" not in example or in_place:
+        return result
+    before = result["boxes"] = boxes_of(example)
+    boxes, rows = move_boxes(warp, before)
+    result = result if rows is None else select_instances(result, rows)
+    result["boxes"] = boxes
+    return result
+
+
+def located_fields(example: Example, size: Size) -> dict[str, fields.Kind]:
+    """The fields that lie on the image, besides boxes and masks. A declared one that does not fit is an error."""
+    declared = geometry_of(example).kinds
+    if not declared and fields.STANDARD.keys().isdisjoint(example):
+        return {}
+    located = {}
+    for key, kind in {**fields.STANDARD, **declared}.items():
+        if key in example and kind.moves:
+            problem = kind.problem(example[key], size)
+            if problem is None:
+                located[key] = kind
+            elif key in declared:
+                raise DataError(f"The field {key!r} is declared as {type(kind).__name__}, but {problem}.")
+    return located
+
+
+def is_kept(example: Example, key: str) -> bool:
+    """Whether the user has asked for the field."""
+    geometry = geometry_of(example)
+    return key in geometry.kinds or bool(matching(geometry.kept, (key,)))
+
+
+def _report(example: Example, warps: tuple[Warp, ...]) -> None:
+    """Derives `image_scales` and `image_info` from all the warps, once one of them has reported its own."""
+    last = warps[-1]
+    if last.reported_scale is None:
+        unscaled = all(type(part) in (parts.Flip, parts.Pad, parts.InsideMove) for part in last.parts)
+        if unscaled or all(warp.reported_scale is None for warp in warps):
+            return
+    example["image_scales"] = scale = np.float32(math.prod(warp.reported_scale or _scale_back(warp) for warp in warps))
+    if any(warp.reported_size for warp in warps):
+        size = last.reported_size or image_of(example).extent
+        example["image_info"] = np.array((*size, scale, *warps[0].size), np.float32)
+
+
+def _scale_back(warp: Warp) -> float:
+    """The height on the warp's input of one pixel of its output."""
+    resizes = [part for part in warp.parts if isinstance(part, parts.Resize | parts.Projective)]
+    return math.prod(part.matrix()[2, 2] / math.hypot(*part.matrix()[:2, 0]) for part in resizes)
+
+
+def _warn_of_undeclared(example: Example, warp: Warp, moved: dict[str, fields.Kind], *, in_place: bool) -> None:
+    geometry, per_instance = geometry_of(example), instance_keys(example)
+    for key in matching(geometry.kept, tuple(example)):
+        if key in moved or key in geometry.kinds or key in INSTANCE_KEYS or key in ("image", "video"):
+            continue
+        shape = shape_of(example[key])
+        if key in fields.STANDARD and shape:
+            reason = f"{fields.STANDARD[key].problem(example[key], warp.size)}, or declare it in fields="
+        elif warp.size in (shape[:2], shape[-2:]):
+            reason = "it has no kind, though it has the image's size. Declare it in fields="
+        elif not in_place and len(shape) > 1 and shape[-1] in (2, 3) and key in per_instance:
+            reason = "it has no kind, though it looks like points. Declare it in fields="
+        else:
+            continue
+        counters.count(f"{key}_not_moved", f"The field {key!r} does not follow the image: {reason} as {_KINDS}.")
