@@ -9,7 +9,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import jaxinput
-from jaxinput import ConfigError, Loader, counters, recipes
+from jaxinput import ConfigError, Loader, counters, recipes, transforms
 from jaxinput.evaluation import CocoEvaluator
 from tests.sources.records import coco_records, write_tfrecord
 
@@ -132,10 +132,50 @@ def test_masks_are_pasted_and_scored_as_pycocotools_scores_them(shapes):
     scores, truth = evaluator.scores(), COCO(shapes.name)
     assert min(scores["AP50"], scores["mask_AP50"], scores["mask_AP75"]) >= 0.99
     truth.dataset["info"] = {}
-    results = [{key: value for key, value in each.items() if key != "bbox"} for each in evaluator.results()]
+    results = evaluator.results("segm")
     official = COCOeval(truth, truth.loadRes(json.loads(json.dumps(results))), "segm")
     official.evaluate(), official.accumulate(), official.summarize()
     np.testing.assert_allclose([value for name, value in scores.items() if "mask" in name], official.stats)
+
+
+@pytest.mark.parametrize("turn", [transforms.RandomFlip(vertical=True), transforms.RandomQuarterTurn()])
+def test_masks_come_back_through_mirrors_and_turns(shapes, turn):
+    recipe = recipes.MaskRCNN(image_size=256, gt_mask_size=28, max_instances_per_image=6)
+    loader = Loader(shapes, recipe.insert(turn, before="resize", modes="eval"), global_batch_size=8, mode="eval")
+    evaluator, batch = CocoEvaluator(loader), loader.batch_at(0)
+    evaluator.add(batch, *own_detections(recipe, batch), np.asarray(batch["cropped_gt_masks"])[..., 2:-2, 2:-2])
+    assert evaluator.scores()["mask_AP75"] >= 0.99
+
+
+@pytest.mark.parametrize("recipe", [SMALL, recipes.SSD()], ids=["efficientdet", "ssd"])
+def test_predictions_on_folders_take_the_classes_of_the_training_source(shapes, tmp_path, recipe):
+    for folder in ("monday", "tuesday", "wednesday"):
+        (tmp_path / "new" / folder).mkdir(parents=True)
+        Image.new("RGB", (64, 64)).save(tmp_path / "new" / folder / "0.png")
+    dataset = dataset_of(shapes)
+    for each, key in [
+        *((c, "id") for c in dataset["categories"]),
+        *((a, "category_id") for a in dataset["annotations"]),
+    ]:
+        each[key] = 10 * (each[key] - 1)
+    loader = Loader(jaxinput.open_source(tmp_path / "new"), recipe, global_batch_size=8, mode="predict")
+    trained_on = reopened(shapes, dataset, tmp_path)
+    number = 2 if isinstance(recipe, recipes.SSD) else sorted(trained_on.class_names)[1]
+    for classes, expected, warnings in ((trained_on, 10, {}), (None, number, {"categories_unknown": 1})):
+        evaluator = CocoEvaluator(loader, classes=classes)
+        evaluator.add(loader.batch_at(0), np.tile([0, 0, 1, 1], (8, 1, 1)), np.ones((8, 1)), np.full((8, 1), number))
+        with counters.collecting() as tally:
+            assert [each["category_id"] for each in evaluator.results()] == [expected] * 3
+        assert tally.counts == warnings
+
+
+def test_a_recipes_own_way_back_is_used(shapes):
+    class Halved(recipes.EfficientDet):
+        def original_boxes(self, boxes, batch):
+            return super().original_boxes(2 * boxes, batch)
+
+    halved = evaluated(shapes, Halved(image_size=128), lambda boxes, *rest: (boxes / 2, *rest))
+    assert halved.scores()["AP50"] >= 0.99
 
 
 def test_a_recipe_without_categories_is_scored_without_them(shapes):

@@ -16,6 +16,7 @@ from jaxinput.ops.mask_codecs import check_mask
 from jaxinput.source import Source, image_size
 from jaxinput.transforms.decode import Decode
 from jaxinput.transforms.instances import CleanBoxes
+from jaxinput.transforms.values import note_fractional_pixels
 
 # What the data itself needs. A recipe counts these again, and for the other records of a mosaic too.
 _REPAIRS = {"boxes_clipped", "boxes_dropped", "short_polygons", "stray_jpeg_bytes"}
@@ -61,6 +62,8 @@ def examine(source: Source, trial: Trial | None, index: int) -> Examined:
         # A recipe may begin with the user's own decoding, so with one it is the recipe that decides.
         if example is not None and attempt(lambda: _measure(example, record), "unreadable", fatal=trial is None):
             attempt(lambda: _check_masks(example), "bad_mask", fatal=trial is None)
+            if trial is None:  # A recipe's own Normalize knows the scale that it expects.
+                note_fractional_pixels(example.get("image"))
     with counters.collecting() as effects:
         if not used:
             counters.count("records_left_out", "The recipe does not use the record, as with one that has no objects.")

@@ -72,7 +72,7 @@ class Schema:
 
     def _add(self, key: str, name: str, value: Any, padding: Any, *, compact: bool) -> None:
         value = _storable(name, value)
-        field = Field(value.shape, value.dtype, 0 if value.dtype.kind in "bu" else padding)
+        field = Field(value.shape, value.dtype, 0 if value.dtype.kind in "bu" and np.min(padding) < 0 else padding)
         parts = value.compact(name, self._capacity) if compact and isinstance(value, Deferred) else None
         if parts is None:
             self.fields[name] = field

@@ -89,3 +89,35 @@ def test_a_jitter_that_ends_gives_the_same_batches_when_compact():
 def test_a_normalised_image_is_refused():
     with pytest.raises(ConfigError, match='before="normalize", modes="train"'):
         ColorJitter().random_map(t.Normalize().map({"image": PIXELS}), np.random.default_rng(0))
+
+
+def as_torchvision_documents_it(pixels, change, amount):
+    grey = pixels @ np.array([[0.2989], [0.587], [0.114]])
+    if change == 3:
+        hsv = [colorsys.rgb_to_hsv(*pixel) for pixel in pixels.reshape(-1, 3)]
+        return np.reshape([colorsys.hsv_to_rgb((h + amount) % 1, s, v) for h, s, v in hsv], pixels.shape)
+    return (amount * pixels + (1 - amount) * (0, grey.mean(), grey)[change]).clip(0, 255)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_torchvisions_numbers_scale_and_clip_in_a_random_order(seed):
+    draws, expected = np.random.default_rng(seed).random(8), PIXELS.astype(float)
+    amounts = np.array([0.2, 0.2, 0, -0.3]) + draws[:4] * (1.6, 1.6, 2.5, 0.6)
+    for change in np.argsort(draws[4:]):
+        expected = as_torchvision_documents_it(expected, change, amounts[change])
+    step = t.TorchvisionColorJitter(brightness=0.8, contrast=0.8, saturation=1.5, hue=0.3)
+    image = np.asarray(
+        step.random_map({"image": DeferredImage(PIXELS).padded(11, 16, (2, 3), 114)}, np.random.default_rng(seed))[
+            "image"
+        ]
+    )
+    assert_allclose(image[2:, 3:], expected, atol=0.51)
+    assert (image[:2] == 114).all()
+
+
+@pytest.mark.parametrize("later", [t.RandomFlip(vertical=True), t.RandomQuarterTurn(), t.Mosaic(probability=0.5)])
+def test_compact_batches_agree_whatever_follows_the_jitter(shapes, later):
+    recipe = jaxinput.recipes.SSD().insert(later, after="color_jitter")
+    dense, compact = (jaxinput.Loader(shapes, recipe, global_batch_size=8, compact=each) for each in (False, True))
+    expanded = compact.finish(compact.batch_at(0, local=True))
+    assert_allclose(expanded["images"], dense.batch_at(0, local=True)["images"], atol=0.06)

@@ -1,0 +1,209 @@
+import dataclasses
+
+import grain
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxinput
+from jaxinput import ConfigError, DataError, Loader, fields, recipes
+from jaxinput import transforms as t
+from tests.transforms.scenes import FIELDS, SCENES, assert_on_objects, rows_of
+
+BOXES = ["boxes", "classes", "masks"]
+
+
+def small(**settings):
+    return recipes.RetinaNet(image_size=128, **settings)
+
+
+def first(source, recipe, **options):
+    return Loader(source, recipe, global_batch_size=8, **options).batch_at(0, local=True)
+
+
+def changed(**changes):
+    return [{**scene, **{key: change(scene) for key, change in changes.items()}} for scene in SCENES]
+
+
+class Named(list):
+    def __init__(self, keypoint_names=None, flip_idx=None):
+        super().__init__(changed(keypoints=lambda scene: scene["tips"]))
+        self.keypoint_names, self.flip_idx = keypoint_names, flip_idx
+
+
+def test_standard_keys_need_no_declaration():
+    source = changed(
+        label_map=lambda scene: scene["parts"].astype(np.int64),
+        segment_map=lambda scene: scene["parts"],
+        depth=lambda scene: scene["parts"] * 3.5,
+        quads=lambda scene: scene["boxes"][:, [[0, 1], [0, 3], [2, 3], [2, 1]]].astype(int),
+    )
+    batch = first(source, small(fields=FIELDS, keep=["label_map", "segment_map", "depth", "quads", *BOXES]))
+    padding = batch["parts"] == 9
+    assert padding.any()
+    assert_array_equal(batch["label_map"], np.where(padding, 255, batch["parts"]))
+    assert_array_equal(batch["segment_map"], np.where(padding, 0, batch["parts"]))
+    assert_array_equal(batch["depth"], np.where(padding, 0, batch["parts"] * 3.5))
+    assert_allclose(np.concatenate([batch["quads"].min(2), batch["quads"].max(2)], -1), batch["boxes"], atol=1.01)
+    assert [batch[key].dtype for key in ("label_map", "depth", "quads")] == [np.int32, np.float32, np.float32]
+
+
+def test_padding_rows_hold_the_fill():
+    source = changed(label_map=lambda scene: scene["parts"])[:5]
+    batch = first(source, small(fields=FIELDS, keep=["label_map"]), mode="eval")
+    assert [np.unique(batch[key][5:]).tolist() for key in ("parts", "heat", "label_map")] == [[9], [-1], [255]]
+    assert not batch["tips"][5:, ..., 2].any()
+
+
+def test_a_field_may_be_made_by_a_transform_and_be_absent_in_predict_mode():
+    recipe = recipes.Classification(image_size=32, fields={"red": fields.Dense()})
+    source = [{"image": scene["image"], "label": 0} for scene in SCENES]
+    batch = first(source, recipe.insert(lambda e: {**e, "red": e["image"][..., 0] / 1}, after="decode"))
+    assert_allclose(batch["red"], batch["images"][..., 0] * 58.395 + 123.675, atol=0.01)
+    assert "red" not in first(source, recipe, mode="predict")
+
+
+def test_a_plain_list_and_a_grain_chain_declare_fields():
+    steps = [t.DeclareFields(fields=FIELDS), t.Decode(masks=True), t.RandomFlip(), t.Letterbox(image_size=96)]
+    steps += [t.Normalize(), t.PadInstances(max_instances_per_image=4)]
+    assert sum(map(assert_on_objects, rows_of(first(SCENES, steps)))) > 16
+    chain = (
+        grain.MapDataset.source(SCENES)
+        .seed(0)
+        .apply([*small(fields=FIELDS, keep=BOXES).transforms("train"), t.Render()])
+    )
+    assert sum(assert_on_objects({**example, "images": example["image"]}) for example in chain) > 16
+
+
+def test_a_config_declares_fields_and_a_state_knows_them(tmp_path):
+    (tmp_path / "own.yaml").write_text(
+        "recipe: RetinaNet\nimage_size: 128\nfields:\n  parts: {label_map: {fill: 9}}\n  heat: {Dense: {fill: -1}}\n"
+        "  tips:\n    Points: {flip_pairs: [[0, 1]], per_instance: yes}\n"
+    )
+    loader = jaxinput.load(tmp_path / "own.yaml", data=SCENES, global_batch_size=8)
+    assert loader.recipe == small(fields=FIELDS)
+    assert hash(loader.recipe) == hash(small(fields=FIELDS))
+    other = Loader(SCENES, small(fields={**FIELDS, "parts": fields.LabelMap()}), global_batch_size=8)
+    with iter(loader) as saved, iter(other) as resumed, pytest.raises(ConfigError, match="fill"):
+        resumed.set_state(saved.get_state())
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ({"heat": "Dens"}, "Did you mean 'Dense'"),
+        ({"heat": fields.Dense}, "Give an instance"),
+        ({"boxes": fields.Points()}, "keep="),
+        (["heat"], "keys with kinds"),
+        ({"tips": {"Points": {"flip_pairs": [[0, 1], [1, 2]]}}}, "names a point twice"),
+    ],
+)
+def test_a_bad_declaration_is_refused(value, message):
+    with pytest.raises(ConfigError, match=message):
+        small(fields=value)
+
+
+@pytest.mark.parametrize(
+    ("key", "change", "message"),
+    [
+        ("parts", lambda value: value[::2], r"'parts' is declared as LabelMap.*upright image's size"),
+        ("parts", lambda value: value / 2, r"'parts'.*float64.*fields.Dense"),
+        ("heat", lambda value: value.astype(np.uint8), r"'heat'.*cannot hold fill=-1"),
+        ("heat", lambda value: b"PNG", r"'heat'.*bytes"),
+        ("tips", lambda value: value.reshape(len(value), -1), r"'tips'.*\[\.\.\., 2\]"),
+        ("tips", lambda value: value[:, :1], "'tips'.*no point 1"),
+        ("tips", lambda value: value[1:], "'tips' has . entries"),
+    ],
+)
+def test_a_declared_field_that_does_not_fit_is_an_error(key, change, message):
+    with pytest.raises(DataError, match=f"record .*{message}"):
+        first(changed(**{key: lambda scene: change(scene[key])}), small(fields=FIELDS))
+
+
+@pytest.mark.parametrize(
+    ("settings", "warning"),
+    [
+        ({"keep": ["parts"]}, "'parts' does not follow the image"),
+        ({"instance_keys": ["tips"]}, "'tips' does not follow the image"),
+        ({"keep": ["depth"]}, "'depth' does not follow the image: it is float64 [4, 4]"),
+        ({"keep": ["masks"]}, "several values"),
+        ({"keep": ["keypoints"]}, "none changed places"),
+        ({"fields": {"parts": fields.Plain()}}, None),
+        ({}, None),
+    ],
+)
+def test_what_is_kept_but_not_moved_is_warned_of(settings, warning, caplog):
+    scene = {**SCENES[0], "depth": np.ones((4, 4)), "keypoints": SCENES[0]["tips"]}
+    scene["masks"] = scene["masks"] * np.where(np.arange(scene["masks"].shape[2]) % 2, 7, 3.5)
+    first([scene], small(**settings))
+    assert warning in caplog.text if warning else not any(word in caplog.text for word in ("follow", "mask", "mirror"))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [Named(["left_eye", "right_eye", "nose"]), Named(["LEye", "REye", "tail"]), Named(["a", "b", "c"], [1, 0, 2])],
+)
+def test_flip_pairs_come_from_the_dataset(source):
+    batch = first(source, small(fields=FIELDS, keep=["keypoints"]))
+    assert_array_equal(batch["keypoints"], batch["tips"])
+
+
+def test_named_keypoints_are_not_flipped_without_pairs():
+    source = Named(["wing", "other wing", "tail"])
+    with pytest.raises(ConfigError, match=r"'flip' mirrors.*keypoints.*flip_pairs"):
+        Loader(source, small(keep=["keypoints"]), global_batch_size=8)
+    for recipe in (
+        small(keep=["keypoints"], input_rand_hflip=False),
+        small(fields={"keypoints": fields.Points(flip_pairs=())}),
+    ):
+        assert first(source, recipe)["keypoints"].shape == (8, 100, 3, 3)
+
+    class Mirror(t.Geometric):
+        def warp(self, size, example, rng):
+            return t.Warp.flip(size)
+
+    with pytest.raises(ConfigError, match="flip_pairs"):
+        first(source, small(keep=["keypoints"]).replace("flip", Mirror()))
+
+
+def test_a_target_refuses_to_be_warped():
+    def centres(example):
+        return {**example, "centres": np.zeros((4, 4))}
+
+    recipe = small(fields={"centres": fields.Target()})
+    assert first(SCENES, recipe.insert(centres, after="pad"))["centres"].shape == (8, 4, 4)
+    with pytest.raises(ConfigError, match="'centres' is a target"):
+        first(SCENES, recipe.insert(centres, before="pad"))
+
+
+@pytest.mark.parametrize(("key", "reason"), [("segment_map", "clash"), ("corner", "per_instance")])
+def test_a_mosaic_refuses_what_it_cannot_join_if_that_is_wanted(key, reason):
+    source = changed(segment_map=lambda scene: scene["parts"], corner=lambda scene: [[1, 2]])
+    wanted = small(keep=[key], fields={"corner": fields.Points()} if key == "corner" else {})
+    with pytest.raises(ConfigError, match=f"{key}.*{reason}"):
+        first(source, wanted.insert(t.Mosaic(), after="resize"))
+    assert first(source, small().insert(t.Mosaic(), after="resize"))["valid"].all()
+
+
+@pytest.mark.parametrize("extra", [t.Letterbox(image_size=64), t.RandomAffine(degrees=90), t.RandomFlip(vertical=True)])
+def test_fields_follow_a_video(extra):
+    source = [{**scene, "video": scene["image"][None].repeat(2, 0), "label": 0} for scene in SCENES]
+    source = [{key: value for key, value in each.items() if key != "image"} for each in source]
+    recipe = recipes.VideoClips(
+        short_side=90, crop_size=80, mean_rgb=t.Normalize().mean_rgb, stddev_rgb=t.Normalize().stddev_rgb
+    )
+    recipe = dataclasses.replace(recipe, fields=FIELDS, keep=BOXES).insert(extra, before="normalize", modes="train")
+    rows = rows_of(first(source, recipe.insert(t.PadInstances(max_instances_per_image=4))))
+    assert sum(assert_on_objects({**row, "images": row["videos"][1]}, tight=False) for row in rows) > 16
+
+
+def test_a_pad_value_is_the_same_colour_before_and_after_normalising():
+    pad = t.Pad(image_size=128, fill=(10, 20, 30))
+    early, late = (
+        first(SCENES, recipe, mode="eval")
+        for recipe in (small().insert(pad, before="normalize"), small().replace("pad", pad))
+    )
+    assert_allclose(early["images"], late["images"], atol=1e-5)
+    assert_allclose(
+        late["images"][0, -1, -1] * t.Normalize().stddev_rgb + t.Normalize().mean_rgb, (10, 20, 30), atol=1e-3
+    )
