@@ -21,6 +21,7 @@ from jaxinput.transforms.access import boxes_of, frames_of, image_of, matching
 from jaxinput.transforms.base import RandomMap
 
 _KINDS = "fields.LabelMap(), fields.Dense() or fields.Points() to move it, or fields.Plain() to leave it"
+_UNUSED_KEYPOINTS = fields.Points(flip_pairs=())  # Nobody is to be warned of their pairs.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -116,6 +117,8 @@ def located_fields(example: Example, size: Size) -> dict[str, fields.Kind]:
                 located[key] = kind
             elif key in declared:
                 raise DataError(f"The field {key!r} is declared as {type(kind).__name__}, but {problem}.")
+    if "keypoints" in located and not is_kept(example, "keypoints"):
+        located["keypoints"] = _UNUSED_KEYPOINTS
     return located
 
 

@@ -122,7 +122,11 @@ def test_the_state_ignores_how_batches_are_delivered(shapes):
         (recipes.EfficientDet().insert(noise), {}, "step noise was"),
         (recipes.EfficientDet().remove("flip"), {}, "step flip was 'removed'"),
         (recipes.EfficientDet().replace("flip", transforms.RandomFlip(probability=0.3)), {}, "'probability': 0.3"),
-        (recipes.EfficientDet().remove("flip").insert(transforms.RandomFlip(), modes="train"), {}, "order of steps"),
+        (
+            recipes.EfficientDet().remove("flip").insert(transforms.RandomFlip(), after="resize", modes="train"),
+            {},
+            "order of steps",
+        ),
         (recipes.RetinaNet(), {}, "recipe was 'RetinaNet'"),
     ],
 )

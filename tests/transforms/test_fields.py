@@ -136,7 +136,7 @@ def test_what_is_kept_but_not_moved_is_warned_of(settings, warning, caplog):
     scene = {**SCENES[0], "depth": np.ones((4, 4)), "keypoints": SCENES[0]["tips"]}
     scene["masks"] = scene["masks"] * np.where(np.arange(scene["masks"].shape[2]) % 2, 7, 3.5)
     first([scene], small(**settings))
-    assert warning in caplog.text if warning else not any(word in caplog.text for word in ("follow", "mask", "mirror"))
+    assert warning in caplog.text if warning else not caplog.text
 
 
 @pytest.mark.parametrize(
