@@ -132,6 +132,8 @@ def _transform(entry: Any, custom: Mapping[str, Any]) -> Any:
     try:
         if isinstance(kind, type):
             step = kind(**settings)
+            if not isinstance(step, Transform) and hasattr(step, "__dict__"):
+                vars(step)["_config_settings"] = settings  # For an iterator's fingerprint.
         elif settings:
             inspect.signature(kind).bind_partial(None, **settings)
             step = functools.partial(kind, **settings)

@@ -30,6 +30,12 @@ def usable_cores() -> int:
     return max(cores, 1)
 
 
+def total_memory() -> int:
+    """The bytes of the machine, or of a container's limit."""
+    limits = [_numbers(each / "memory.max") or _numbers(each / "memory.limit_in_bytes") for each in _cgroups("memory")]
+    return min([psutil.virtual_memory().total, *(limit[0] for limit in limits if limit)])
+
+
 def available_memory() -> int:
     """The bytes that can still be taken without swapping or meeting a container's limit."""
     available = psutil.virtual_memory().available

@@ -51,9 +51,8 @@ def coco(shared):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def few_processes():
-    """Tests that want worker processes ask for them, and all see two cores."""
+def two_cores():
+    """Every test sees two cores, and so at most two workers by default."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "sched_getaffinity", lambda pid: {0, 1}, raising=False)
-        patch.setattr("jaxinput.loading.prefetch.stream._LONG_STREAM", float("inf"))
         yield

@@ -7,11 +7,11 @@ import pytest
 from click.testing import CliRunner
 
 from jaxinput import recipes
-from jaxinput.checking.parallel import map_indices
 from jaxinput.checking.report import ClassCount, Spread
 from jaxinput.checking.scan import check
 from jaxinput.cli.main import main
 from jaxinput.errors import StorageError
+from jaxinput.parallel import parallel_map
 from jaxinput.recipes import Buckets
 from jaxinput.sources.opening import open_source
 from tests.sources.loose_files import annotation, coco, image, picture, write
@@ -126,11 +126,11 @@ def test_worker_processes_give_the_same_report(flawed):
 
 def test_workers_cover_each_index_once_and_none_outlives_a_failure():
     def run_with(function):
-        return list(map_indices(function, 101, remote=False, num_workers=2))
+        return list(parallel_map(function, range(101), num_workers=2))
 
     before = set(psutil.Process().children())
     indices, processes = zip(*run_with(lambda index: (index, os.getpid())), strict=True)
-    assert sorted(indices) == list(range(101)) and len(set(processes) - {os.getpid()}) == 2
+    assert list(indices) == list(range(101)) and os.getpid() not in processes
     with pytest.raises(ZeroDivisionError):
         run_with(lambda index: 1 // (index - 70))
     with pytest.raises(ChildProcessError, match="exit code 3"):

@@ -7,11 +7,11 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxinput.checking.examine import examine
-from jaxinput.checking.parallel import map_indices
 from jaxinput.checking.report import ClassCount, Finding, Report, Spread
 from jaxinput.checking.trial import Trial
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.loading.outcomes import MAX_SKIPPED_SHARE as MOST_SKIPPED
+from jaxinput.parallel import parallel_map
 from jaxinput.progress import progress
 from jaxinput.recipes.base import Mode, Recipe, as_recipe
 from jaxinput.user_source import as_source
@@ -46,7 +46,7 @@ def check(
     records: collections.Counter[int] = collections.Counter()
     can_be_skipped = on_error == "skip"
     work = functools.partial(examine, source, trial)
-    examined = map_indices(work, len(source), remote=source.remote, num_workers=num_workers)
+    examined = parallel_map(work, range(len(source)), remote=source.remote, num_workers=num_workers)
     for record in progress(examined, label="Checking", total=len(source), unit=" records"):
         sizes[record.index] = record.size or 0
         counts[record.index] = -1 if record.instances is None else record.instances

@@ -17,19 +17,19 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from jaxinput import counters
+from jaxinput import counters, machine
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.example import Example, noted
 from jaxinput.loading import seeds
 from jaxinput.loading.cache import Cache
 from jaxinput.loading.options import BuilderOptions, Canvas
 from jaxinput.loading.outcomes import Outcome
-from jaxinput.loading.pipeline import WRITE, Pipeline, Row, ThreadState, located
+from jaxinput.loading.pipeline import WRITE, Pipeline, Row, ThreadState, locate, located
 from jaxinput.loading.plan import MAX_STEPS, PADDING, Plan, make_lists
-from jaxinput.loading.schema import Schema, ShapeError, aligned_bytes
+from jaxinput.loading.schema import NotKept, Schema, ShapeError, aligned_bytes
 from jaxinput.parallel import parallel_map
 from jaxinput.recipes.base import Mode, Recipe, as_recipe
-from jaxinput.settings import unknown_name
+from jaxinput.settings import height_width, unknown_name
 from jaxinput.source import Source
 from jaxinput.transforms.access import matching
 from jaxinput.transforms.base import Transform
@@ -43,6 +43,7 @@ _SAMPLED_ROWS = 4
 _OWN_BUCKET_ATTEMPTS = 4
 # Rows go through the stages together for about this long, which bounds the memory that their pixels take.
 _GROUP_SECONDS = 0.04
+_SMALLER = "Use a smaller batch size, image size or max_instances_per_image."
 _MIN_CAPACITY = 127  # The most boxes whose numbers fit one byte: room for transforms that add some, at no cost.
 
 
@@ -81,6 +82,8 @@ class Builder:
         if not all(np.array_equal(each.assignment, assignment) for each in prepared.values()):  # type: ignore[arg-type]
             raise ConfigError("This recipe's size buckets depend on its image size, so it cannot take canvas_sizes.")
         self._prepared = {canvas: each._replace(assignment=None) for canvas, each in prepared.items()}
+        self._image_bytes = max(_image_bytes(self.recipe, canvas, options.compact) for canvas in canvases)
+        self._side_by_side = {each.name: False for each in self.transforms if is_users(each)}
         self.cache = _make_cache(self.source, self.transforms, options)
         self.schemas: dict[Variant, Schema] = {}
         self.warned: set[str] = set()
@@ -141,6 +144,15 @@ class Builder:
     def transforms_of(self, variant: Variant) -> list[Transform]:
         return self._prepared[variant.canvas].transforms
 
+    def batch_bytes(self, rows: int) -> int:
+        """The size of that many rows of the largest variant. Before `learn`, of its images alone."""
+        if self.schemas:
+            return max(schema.nbytes(max(rows, 1)) for schema in self.schemas.values())
+        return max(rows, 1) * self._image_bytes
+
+    def check_memory(self, rows: int, batches: int) -> None:
+        _check_memory(self.batch_bytes(rows) * batches, f"{batches} x {rows:,} rows")
+
     def run(
         self,
         record: int,
@@ -179,9 +191,15 @@ class Builder:
                 thread, step = thread or ThreadState(), step if step < self.end else 0
                 variants = itertools.starmap(Variant, itertools.product(self.plan.buckets, self._prepared))
                 try:
-                    self.schemas |= {variant: self._learn(variant, step, rows, thread) for variant in variants}
+                    schemas = {variant: self._learn(variant, step, rows, thread) for variant in variants}
                 finally:
                     thread.record = None
+                if len(self._prepared) > 1 and len({str(each.shapes) for each in schemas.values()}) == 1:
+                    raise ConfigError(
+                        "All of canvas_sizes give the same shapes, since a transform has a size of its own. Leave its "
+                        "image_size out."
+                    )
+                self.schemas |= schemas
                 self._warn_of_missing_outputs()
 
     def describe(self, example: Example, canvas: Canvas | None = None) -> Schema:
@@ -226,7 +244,7 @@ class Builder:
                     jobs.append((record, Row(step, row, variant.bucket)))
                     places.append(at)
             thread.fetch(pipeline.source, [record for record, _ in jobs])
-            with counters.collecting(lambda: pipeline.locate(thread.record)) as outcome.repairs:
+            with counters.collecting(lambda: locate(self.source, thread.record)) as outcome.repairs:
                 while jobs:
                     count, start = max(int(_GROUP_SECONDS / thread.seconds_per_row), 1), time.perf_counter()
                     group, jobs, ats, places = jobs[:count], jobs[count:], places[:count], places[count:]
@@ -260,7 +278,7 @@ class Builder:
         """Built-in recipes name fields that only some settings produce, and predicting needs no targets."""
         if self.options.mode == "predict":
             return
-        names = tuple({name for schema in self.schemas.values() for name in (*schema.fields, *schema.expanded)})
+        names = tuple({name for schema in self.schemas.values() for name in schema.shapes})
         optional = _built_in_outputs(self.recipe, self.options.mode)
         optional += tuple(key for each in self.transforms if not is_users(each) for key in each.outputs())
         for pattern in self._outputs:
@@ -274,7 +292,8 @@ class Builder:
         self._pipelines = {canvas: self._pipeline(canvas, each.transforms) for canvas, each in self._prepared.items()}
 
     def _pipeline(self, canvas: Canvas | None, transforms: Sequence[Transform]) -> Pipeline:
-        return Pipeline(self.cache or self.source, self.plan, transforms, self._prepared[canvas].bucket_fields)
+        fields = self._prepared[canvas].bucket_fields
+        return Pipeline(self.cache or self.source, self.plan, transforms, fields, self._side_by_side)
 
     def _substitute(self, row: Row) -> int:
         any_bucket = row.attempt > _OWN_BUCKET_ATTEMPTS
@@ -305,7 +324,7 @@ class Builder:
             try:
                 if isinstance(result, Exception):
                     raise result
-                return self._write(schema, pipeline, result, record, out, at, thread)
+                return self._write(schema, result, record, out, at, thread)
             except DataError as error:
                 if self.options.on_error != "skip" or isinstance(error, ShapeError):
                     raise
@@ -324,7 +343,6 @@ class Builder:
     def _write(
         self,
         schema: Schema,
-        pipeline: Pipeline,
         example: Example,
         record: int,
         out: Mapping[str, np.ndarray],
@@ -336,7 +354,7 @@ class Builder:
         try:
             schema.write(self.with_own_fields(example, record, self.source_ids), out, at)
         except Exception as error:
-            raise located(error, pipeline.locate(record), WRITE) from error.__cause__
+            raise located(error, locate(self.source, record), WRITE) from error.__cause__
 
     def _learn(self, variant: Variant, step: int, rows: np.ndarray, thread: ThreadState) -> Schema:
         plan, bucket, pipeline = self.plan, variant.bucket, self._pipelines[variant.canvas]
@@ -349,15 +367,36 @@ class Builder:
                 with counters.collecting():
                     example = pipeline.run(record, Row(step, 0, bucket, len(failures), probe=True), thread)
                     schema = self.describe(example, variant.canvas)
+                    _check_memory(schema.nbytes(1), "One row")
                     # Writing compiles any kernel that is not cached yet: once here, rather than once in each worker.
                     out = schema.views(np.empty(schema.nbytes(1), np.uint8), 1)
-                    self._write(schema, pipeline, example, record, out, 0, thread)
+                    self._write(schema, example, record, out, 0, thread)
                 return schema
             except DataError as error:  # It is reported, or skipped, at its own step.
-                failures.append(error.at(pipeline.locate(record)))
+                failures.append(error.at(locate(self.source, record)))
                 if isinstance(error, ShapeError):
                     raise
+            except MemoryError as error:
+                raise ConfigError(f"One example does not fit in memory ({error}). {_SMALLER}") from error
+        if all(isinstance(error, NotKept) for error in failures):
+            raise ConfigError(failures[0].cause)
         raise failures[0]
+
+
+def _image_bytes(recipe: Recipe, canvas: Canvas | None, compact: bool) -> int:
+    """The size of one image as far as the settings tell, so that an impossible one is refused before any work."""
+    try:
+        height, width = canvas or height_width(getattr(recipe, "image_size", None))
+        return height * width * 3 * (1 if compact else np.dtype(recipe.dtype).itemsize)
+    except (TypeError, ValueError):
+        return 0
+
+
+def _check_memory(size: int, what: str) -> None:
+    if size > (memory := machine.total_memory()):
+        raise ConfigError(
+            f"{what} would take at least {size >> 20:,} MiB, and this host has {memory >> 20:,}. {_SMALLER}"
+        )
 
 
 def _prepare(source: Source, recipe: Recipe, options: BuilderOptions, canvas: Canvas | None) -> _Prepared:
@@ -401,6 +440,7 @@ def _make_plan(source: Source, assignment: np.ndarray | None, options: BuilderOp
         num_epochs=options.num_epochs,
         max_examples=options.max_examples,
         drop_remainder=options.drop_remainder,
+        padded_epochs=training and options.num_epochs is not None and len(set(lists.buckets.tolist())) > 1,
     )
 
 

@@ -1,7 +1,7 @@
 """A cache of examples that a host's workers share.
 
-It fills once and evicts nothing: under a fresh permutation each epoch, no record is likelier to come next than
-another. Entries are pickled by this process or its workers, into a file that has no name.
+It takes memory as it fills, and evicts nothing: under a fresh permutation each epoch, no record is likelier to come
+next than another. Entries are pickled by this process or its workers, into a file that has no name.
 """
 
 import contextlib
@@ -20,11 +20,15 @@ import numpy as np
 from jaxinput import machine
 from jaxinput.errors import DataError
 from jaxinput.example import Example
+from jaxinput.loading.pipeline import locate
 from jaxinput.ops import codecs
-from jaxinput.parallel.shared_memory import SharedFile, shared_space
+from jaxinput.parallel.shared_memory import SharedFile, shared_usage
 from jaxinput.source import Source
 
-# The file: the bytes used, an offset per record (0 if absent), then entries of this header, a pickle and pixels.
+# The file: the bytes used, those to leave free, an offset per record (0 if absent), and then the entries.
+_USED, _LEFT_FREE, _OFFSETS = range(3)
+_CHECK_BYTES = 4 << 20  # The machine's memory is looked at whenever the cache has grown by this much.
+# An entry is this header, a pickle and pixels.
 _HEADER = struct.Struct("<3q")  # The pickle's length, and the image's height and width or zeros.
 _LOCK = threading.Lock()  # File locks keep processes apart, but not threads.
 
@@ -33,18 +37,23 @@ class Cache:
     """Reads through to `source`. With `decoded` it holds pixels, and otherwise the example as it was read."""
 
     def __init__(self, source: Source, *, decoded: bool, size: int | None) -> None:
-        self._source, self._decoded, self.locate = source, decoded, source.locate
-        self._table_bytes = 8 * (len(source) + 1)
+        self._source, self._decoded, self.locate, self.remote = source, decoded, source.locate, source.remote
+        self._table_bytes = 8 * (_OFFSETS + len(source))
+        self._automatic, self._checked_up_to = size is None, 0
         if size is None:
-            size = min(machine.available_memory() // 2, shared_space() * 3 // 4)
-        self.file = SharedFile(max(size, self._table_bytes), "the cache needs", "lower cache_bytes")
+            size = min(machine.total_memory() // 2, shared_usage().free * 3 // 4)
+        self.file = SharedFile(max(size, self._table_bytes), "the cache needs", "lower cache_bytes", promised=False)
         self.file.reserve(0, self._table_bytes)
+
+    def leave_free(self, size: int) -> None:
+        """Stops growing where less than that would be left of the shared memory."""
+        self._table[_LEFT_FREE] = max(int(self._table[_LEFT_FREE]), size)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if name not in ("_memory", "_table")}
 
     def __getitem__(self, index: int) -> Example:
-        at = int(self._table[index + 1])
+        at = int(self._table[_OFFSETS + index])
         if not at:
             return self._store(index, self._read(index))
         length, height, width = _HEADER.unpack_from(self._memory, at)
@@ -57,7 +66,7 @@ class Cache:
         return example
 
     def announce(self, indices: Sequence[int]) -> bool:
-        missing = [index for index in indices if not self._table[index + 1]]
+        missing = [index for index in indices if not self._table[_OFFSETS + index]]
         return not missing or self._source.announce(missing)
 
     def _read(self, index: int) -> Example:
@@ -66,7 +75,7 @@ class Cache:
             try:
                 example["image"] = codecs.decode(bytes(example["image"]), orientation=example.pop("orientation", 1))
             except DataError as error:
-                raise error.at(self.locate(index)) from None
+                raise error.at(locate(self._source, index)) from None
         return example
 
     def _store(self, index: int, example: Example) -> Example:
@@ -81,17 +90,29 @@ class Cache:
             return example  # It is read again each time.
         size = _HEADER.size + len(rest) + pixels.nbytes
         with self._locked():
-            at = self._table_bytes + int(self._table[0])
-            if self._table[index + 1] or at + size > self.file.size:
+            at = self._table_bytes + int(self._table[_USED])
+            if self._table[_OFFSETS + index] or not self._has_room(at + size):
                 return example
-            self._table[0] += size
+            self._table[_USED] += size
         # An entry is published only once it is whole, so a worker killed here loses nothing but the space.
         with contextlib.suppress(OSError):
             parts: list[Any] = [_HEADER.pack(len(rest), *pixels.shape[:2]), rest, pixels.reshape(-1).data]
             if os.pwritev(self.file.descriptor, parts, at) == size:
                 with self._locked():
-                    self._table[index + 1] = at
+                    self._table[_OFFSETS + index] = at
         return example
+
+    def _has_room(self, end: int) -> bool:
+        """By default, the caches of a machine's processes grow until together they hold half of its free memory."""
+        if end > self.file.size or self._checked_up_to < 0:
+            return False
+        if end > self._checked_up_to:
+            usage = shared_usage()
+            fits = usage.free >= self._table[_LEFT_FREE] + _CHECK_BYTES
+            if self._automatic:
+                fits = fits and usage.free > usage.total // 4 and max(usage.in_memory, end) < machine.available_memory()
+            self._checked_up_to = end + _CHECK_BYTES if fits else -1
+        return self._checked_up_to >= 0
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:

@@ -1,35 +1,41 @@
 """The front door: a source and a recipe in, sharded global batches out."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn, Self
 
+import grain
 import numpy as np
 
 from jaxinput.counters import logger
 from jaxinput.errors import ConfigError
-from jaxinput.loading import originals, state
+from jaxinput.loading import hosts, originals
 from jaxinput.loading.builder import Builder
-from jaxinput.loading.devices import Devices, Shardings, Spec, check_agreement, host_name
+from jaxinput.loading.devices import Devices, Shardings, Spec, check_agreement
 from jaxinput.loading.iterator import LoaderIterator
 from jaxinput.loading.options import LoaderOptions
 from jaxinput.loading.outcomes import Counters
-from jaxinput.loading.prefetch.sizing import Sizing
-from jaxinput.loading.prefetch.stream import Stream
+from jaxinput.loading.plan import Plan
+from jaxinput.loading.state import Identity
 from jaxinput.recipes.base import Mode, Recipe
 from jaxinput.settings import Size
 from jaxinput.transforms.base import Batch
 
 _REMEMBERED_STEPS = 64
+_NO_SLICES = (
+    "A Loader cannot be split or sent to another process: its batches are on this one's devices. It has workers of "
+    "its own, which num_workers sets."
+)
 
 
-class Loader:
+class Loader(grain.IterDataset[Batch]):
     """Global batches as sharded `jax.Array`s. Each depends on the data, the settings, the seed and its step alone.
 
-    Every host makes the same loader and builds only the rows that its devices hold.
+    Every host makes the same loader and builds only the rows that its devices hold. It is a Grain dataset.
 
     Args:
         source: From `open_source`, or any object with `__len__` and `__getitem__` that gives examples.
@@ -105,13 +111,17 @@ class Loader:
         stall_seconds: float = 30.0,
     ) -> None:
         given = locals()
+        super().__init__()
         self.options = LoaderOptions(**{field.name: given[field.name] for field in dataclasses.fields(LoaderOptions)})
         self.mode, self.global_batch_size = self.options.mode, self.options.global_batch_size
+        hosts.watch()
         self.devices = Devices(sharding, self.options)
         self.builder = Builder(source, recipe, self.options)
         self.source, self.recipe, self.num_steps = self.builder.source, self.builder.recipe, self.builder.num_steps
         self.builder.source_ids  # noqa: B018  (Its warning and its errors belong here, not in a worker.)
         self.delivered: collections.deque[tuple[Builder, int]] = collections.deque(maxlen=_REMEMBERED_STEPS)
+        self.identity = Identity(self.builder, self.options)
+        _check_plan(self.builder.plan)
 
     @property
     def rows(self) -> np.ndarray:
@@ -120,6 +130,37 @@ class Loader:
 
     def __iter__(self) -> LoaderIterator:
         return LoaderIterator(self)
+
+    def __len__(self) -> int:
+        if self.num_steps is None:
+            raise TypeError("This loader is endless, so it has no length. Give it num_epochs or max_steps.")
+        return self.num_steps
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        changed = self.options.changed_settings() | {"mode": self.mode}
+        settings = ", ".join(f"{name}={value!r}" for name, value in changed.items())
+        steps = "endless" if self.num_steps is None else f"{self.num_steps:,} steps"
+        return f"<Loader of {len(self.source):,} records, {type(self.recipe).__name__}, {settings}, {steps}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise ConfigError(_NO_SLICES)
+
+    def __copy__(self) -> Self:
+        copied = object.__new__(type(self))
+        copied.__dict__.update(vars(self))
+        return copied
+
+    def set_slice(self, sl: slice, sequential_slice: bool = False) -> NoReturn:
+        """How Grain's `mp_prefetch` would split it."""
+        raise ConfigError(_NO_SLICES)
+
+    @property
+    def _element_spec(self) -> Spec:
+        """For `grain.experimental.get_element_spec`."""
+        return self.element_spec
 
     @property
     def element_specs(self) -> list[Spec]:
@@ -146,16 +187,20 @@ class Loader:
         if not 0 <= step < self.builder.end:
             raise IndexError(f"There is no step {step}: steps count from 0, and num_steps is {self.num_steps}.")
         step = 0 if self.recipe.use_fake_data else step
-        self._learn(step)
+        builder, devices, variant = self.builder, self.devices, self.builder.variant(step)
+        rows = np.arange(self.global_batch_size) if local else devices.rows
+        together = contextlib.nullcontext if local else functools.partial(hosts.failing_together, devices.mesh, step)
+        with together():
+            builder.check_memory(len(rows), 1)
+            self._learn(step)
+            builder.check_memory(len(rows), 1)
         if not local:
-            self._check_agreement(step)
-        rows, variant = np.arange(self.global_batch_size) if local else self.devices.rows, self.builder.variant(step)
-        arrays, outcome = self.builder.build(step, rows)
-        Counters(self.builder.warned).add(outcome, len(rows))
-        self.delivered.append((self.builder, step))
-        if local:
-            return self.devices.deliver_whole(variant, arrays)
-        return self.devices.deliver(variant, self.devices.send(arrays))
+            check_agreement(devices.mesh, self.identity.facts(builder, step))
+        with together():
+            arrays, outcome = builder.build(step, rows)
+            Counters(builder.warned).add(outcome, len(rows))
+        self.delivered.append((builder, step))
+        return devices.deliver_whole(variant, arrays) if local else devices.deliver(variant, devices.send(arrays))
 
     def finish(self, batch: Batch) -> Batch:
         """Expands a compact batch into the usual one. It is pure: call it inside the jitted training step.
@@ -189,62 +234,17 @@ class Loader:
         self.builder.learn(step, self.devices.rows)
         self.devices.prepare(self.builder)
 
-    def _open_stream(self, step: int) -> Stream:
-        self._learn(step)
-        self._check_agreement(step)
-        start = functools.partial(
-            Stream,
-            self.builder,
-            self.devices.rows,
-            self.devices.send,
-            range(step, self.builder.end),
-            eager=self.options.num_workers is not None,
-            inherited=[self.builder.cache.file.descriptor] if self.builder.cache else [],
-            host=host_name(),
-            stall_seconds=self.options.stall_seconds,
-        )
-        try:
-            return start(self._sizing(self.options.num_workers))
-        except ConfigError as error:  # Too little shared memory, unless workers were asked for.
-            if self.options.num_workers is not None:
-                raise
-            logger.warning("Using threads only, which is slower. %s", error)
-            return start(self._sizing(0))
 
-    def _sizing(self, num_workers: int | None) -> Sizing:
-        options, rows = self.options, len(self.devices.rows)
-        return Sizing.choose(
-            rows=rows,
-            batch_bytes=max(schema.nbytes(max(rows, 1)) for schema in self.builder.schemas.values()),
-            remote=self.source.remote,
-            combining=self.builder.records_per_example > 1,
-            num_workers=num_workers,
-            num_threads=options.num_threads,
-            reads_in_flight=options.reads_in_flight,
-            prefetch_bytes=options.prefetch_bytes,
-        )
-
-    @functools.cached_property
-    def _fingerprint(self) -> dict[str, Any]:
-        options, train = self.options, self.mode == "train"
-        settings = {
-            "global_batch_size": self.global_batch_size,
-            "seed": options.seed,
-            "locality": options.locality if train and options.locality != 1 else None,
-            "repeat_factor_threshold": options.repeat_factor_threshold if train else None,
-            # Fewer records move the steps of every bucket but the first.
-            "max_examples": options.max_examples if not train and len(self.builder.plan.buckets) > 1 else None,
-        }
-        return state.describe(self.source, self.recipe, self.mode, settings)
-
-    def _check_agreement(self, step: int) -> None:
-        settings = dict(self._fingerprint)
-        facts = {name: settings.pop(name) for name in ("data", "records", "mode", "global_batch_size", "seed")}
-        shapes = [{key: (*each.shape, each.dtype.name) for key, each in spec.items()} for spec in self.element_specs]
-        facts |= {
-            "settings": settings,
-            "on_error": self.options.on_error,
-            "step": step,
-            "num_steps": self.num_steps,
-        }
-        check_agreement(self.devices.mesh, {**facts, "fields": shapes})
+def _check_plan(plan: Plan) -> None:
+    size, buckets = plan.batch_size, plan.bucket_sizes
+    small = [count for count in buckets if count < size]
+    if plan.drop_remainder and plan.num_steps == 0:
+        raise ConfigError(f"With drop_remainder=True, no step of {size:,} rows is left. Use a smaller batch size.")
+    if len(buckets) == 1 or not small:
+        return
+    which = f"{len(small)} of the {len(buckets)} size buckets have fewer records than the batch of {size:,}"
+    if plan.training and not plan.padded_epochs:
+        advice = "Use fewer buckets, a smaller batch, or num_epochs, which pads."
+        logger.warning("%s (the smallest has %d), so their batches repeat records. %s", which, min(small), advice)
+    elif plan.drop_remainder:
+        logger.warning("%s, so drop_remainder=True leaves out their %d records altogether.", which, sum(small))

@@ -15,7 +15,7 @@ from jaxinput.loading import seeds
 from jaxinput.loading.plan import Plan
 from jaxinput.parallel.threads import ThreadPool
 from jaxinput.transforms.base import BatchStep, Combine, RandomMap, Transform
-from jaxinput.transforms.user import check_repeatable, is_users
+from jaxinput.transforms.repeatable import ONE_AT_A_TIME, check_repeatable, draws_unseeded, global_generator_calls
 from jaxinput.transforms.warping import Deterministic
 
 READ, WRITE = "read", "write"
@@ -93,6 +93,14 @@ class ThreadState:
             return source[record]
 
     @contextlib.contextmanager
+    def locking(self, lock: Any) -> Iterator[None]:
+        """Holds `lock`. It is awaited without the gate, which its holder may need."""
+        with contextlib.ExitStack() as held:
+            with self._waiting():
+                held.enter_context(lock)
+            yield
+
+    @contextlib.contextmanager
     def _waiting(self) -> Iterator[None]:
         if self._gate:
             self._gate.release()
@@ -118,8 +126,11 @@ class Pipeline:
         plan: Plan,
         transforms: Sequence[Transform],
         bucket_fields: Sequence[Mapping[str, Any]],
+        side_by_side: dict[str, bool],
     ) -> None:
+        """`side_by_side` names the user's transforms. A probe enters whether threads may run each at once."""
         self.source, self.plan, self._bucket_fields = source, plan, bucket_fields
+        self._side_by_side = side_by_side
         self._transforms: list[tuple[Any, type | None]] = [
             (each, _kind(each)) for each in transforms if not isinstance(each, BatchStep)
         ]
@@ -131,13 +142,6 @@ class Pipeline:
         for transform, _ in self._transforms:
             count *= 1 + transform.num_extra if isinstance(transform, Combine) else 1
         return count
-
-    def locate(self, record: int | None) -> str:
-        """Names a record in a message, which a fault in the source's own `locate` must not replace."""
-        try:
-            return str(self.source.locate(record))
-        except Exception as error:
-            return f"record {record} (its locate raised {error!r})"
 
     def run(
         self, record: int, row: Row, thread: ThreadState, stop: int | None = None, path: tuple[object, ...] = ()
@@ -169,11 +173,11 @@ class Pipeline:
                     thread.take(record)
                     try:
                         if number < 0:
-                            results[at] = {**thread.read(self.source, record), **self._bucket_fields[row.bucket]}
+                            results[at] = {**self._read(record, row, thread), **self._bucket_fields[row.bucket]}
                         else:
                             results[at] = self._apply(number, results[at], row, thread, path)
                     except Exception as error:
-                        results[at] = located(error, self.locate(record), name)
+                        results[at] = located(error, locate(self.source, record), name)
         return results
 
     def _apply(self, number: int, example: Example, row: Row, thread: ThreadState, path: tuple[object, ...]) -> Example:
@@ -185,15 +189,39 @@ class Pipeline:
             and not row.probe
         ):
             return example
-        if kind is None:
-            return transform.map(example)
-        labels = (self.plan.seed, self.plan.position(row.step, row.row), *path, transform.name)
-        apply, more = transform.combine if kind is Combine else transform.random_map, []
-        if kind is Combine:
-            more.append(functools.partial(self._extra, row, thread, number, (*path, transform.name)))
-        if row.probe and not path and is_users(transform):
-            check_repeatable(transform.name, lambda trial: apply(example, seeds.generator(*labels, trial), *more))
-        return apply(example, seeds.generator(*labels), *more)
+        labels = (self.plan.seed, self.plan.position(row.step, row.row), *path, transform.name) if kind else ()
+
+        def apply(*trial: int) -> Example:
+            if kind is None:
+                return transform.map(example)
+            if kind is RandomMap:
+                return transform.random_map(example, seeds.generator(*labels, *trial))
+            extra = functools.partial(self._extra, row, thread, number, (*path, transform.name))
+            return transform.combine(example, seeds.generator(*labels, *trial), extra)
+
+        if row.probe and not path and transform.name in self._side_by_side:
+            with thread.locking(ONE_AT_A_TIME):
+                code = getattr(transform, "function", transform)
+                self._side_by_side[transform.name] = check_repeatable(transform.name, code, apply)
+                return apply()
+        if self._side_by_side.get(transform.name, True):
+            return apply()
+        with thread.locking(ONE_AT_A_TIME):
+            return apply()
+
+    def _read(self, record: int, row: Row, thread: ThreadState) -> Example:
+        if not row.probe:
+            return thread.read(self.source, record)
+        with global_generator_calls() as calls:
+            example = thread.read(self.source, record)
+        # Built-in storage draws the pauses between its retries from `random`.
+        if draws_unseeded(call for call in calls if call[0] != "random" or not self.source.remote):
+            counters.logger.warning(
+                "The source calls %s.%s as it reads a record, so runs, and hosts that hold the same row, will "
+                "differ. Move what is random into a transform that takes `rng`.",
+                *calls[0],
+            )
+        return example
 
     def _extra(self, row: Row, thread: ThreadState, stop: int, path: tuple[object, ...], number: int) -> Example:
         record = self.plan.other(row.step, row.row, *path, number, row.attempt)
@@ -203,6 +231,14 @@ class Pipeline:
         finally:
             thread.enter(stage)
             thread.take(own)
+
+
+def locate(source: Any, record: int | None) -> str:
+    """Names a record in a message, which a fault in the source's own `locate` must not replace."""
+    try:
+        return str(source.locate(record))
+    except Exception as error:
+        return f"record {record} (its locate raised {error!r})"
 
 
 def located(error: Exception, where: str, stage: str) -> Exception:

@@ -16,6 +16,7 @@ _ALIGNMENT = 64  # At which JAX's CPU backend takes a buffer as it is.
 _NARROWER = {
     np.dtype(f"{kind}{2 * size}"): np.dtype(f"{kind}{size}") for kind, size in zip("fiuc", (4, 4, 4, 8), strict=True)
 }
+_ALL_OR_NONE = "Give it to all or to none; or name it in the recipe's keep=, so that a record without it counts as bad."
 _PADDING = {"index": -1, "source_ids": -1, "labels": -1}
 
 
@@ -55,14 +56,14 @@ class Schema:
         self._plain: list[tuple[str, str]] = []
         self._compacted: list[tuple[str, str, object]] = []
         self._capacity = capacity() if capacity and "boxes" in example else 0
-        names = {key: key if BATCH_NAMES.get(key) in example else BATCH_NAMES.get(key, key) for key in example}
+        names = {key: _batch_name(key, example) for key in example}
         for key in kept:
             if key not in example and key not in names.values():
                 present = ", ".join(name for name in example if not name.startswith("_"))
-                raise ConfigError(f"keep= names {key!r}, but after the transforms the example has only: {present}.")
+                raise NotKept(f"keep= names {key!r}, but after the transforms the example has only: {present}.")
         wanted = {*matching(outputs, tuple(names.values())), *kept, "valid", "index"}
         self.example_fields = list(names.values())
-        self._outputs, self._seen = outputs, frozenset(example)
+        self._outputs, self._kept, self._seen = outputs, kept, frozenset(example)
         for key, name in names.items():
             if name in wanted or key in wanted:
                 paddings = (step.padding(name) for step in reversed(transforms))
@@ -83,6 +84,12 @@ class Schema:
             self._compacted.append((key, name, (set(parts), value.variant)))
             self.parts |= parts.keys()
             self.fields |= {part: Field(array.shape, array.dtype) for part, array in parts.items()}
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of one row of each field, as it is written or as it is expanded."""
+        fields = self.fields | {name: field for name, (field, _) in self.expanded.items()}
+        return {name: field.shape for name, field in fields.items()}
 
     def write(self, example: Example, out: Mapping[str, np.ndarray], row: int) -> None:
         for name, value in self._values(example):
@@ -112,13 +119,17 @@ class Schema:
 
     def _values(self, example: Example) -> list[tuple[str, Any]]:
         if not self._seen.issuperset(example):
-            for key in matching(self._outputs, tuple(sorted(example.keys() - self._seen))):
-                raise ShapeError(f"The field {key!r} is here, but not in the example that set the batch's fields.")
+            for key in sorted(example.keys() - self._seen):
+                if matching(self._outputs, (_batch_name(key, example),)):
+                    raise ShapeError(f"The field {key!r} is here, but other examples lack it. {_ALL_OR_NONE}")
         try:
             values = [(name, example[key]) for key, name in self._plain]
             compacted = [(name, form, example[key]) for key, name, form in self._compacted]
         except KeyError as missing:
-            raise DataError(f"The field {missing} is missing, but other examples have it.") from None
+            lacking = ({key for key, _ in self._plain} | {key for key, _, _ in self._compacted}) - example.keys()
+            if kept := [key for key in sorted(lacking) if {key, _batch_name(key, example)} & set(self._kept)]:
+                raise NotKept(f"The field {kept[0]!r} is missing, but other examples have it.") from None
+            raise ShapeError(f"The field {missing} is missing, but other examples have it. {_ALL_OR_NONE}") from None
         for name, form, value in compacted:
             parts = value.compact(name, self._capacity) if isinstance(value, Deferred) else None
             if parts is None or (parts.keys(), value.variant) != form:
@@ -137,8 +148,16 @@ class Schema:
         return value
 
 
+class NotKept(DataError):
+    """An example lacks a field that the recipe's `keep` demands of all."""
+
+
 class ShapeError(DataError):
     """Examples disagree in a field. Never skipped: either of the two may be the odd one."""
+
+
+def _batch_name(key: str, example: Example) -> str:
+    return key if BATCH_NAMES.get(key) in example else BATCH_NAMES.get(key, key)
 
 
 def _storable(name: str, value: Any) -> Any:

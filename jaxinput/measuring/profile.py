@@ -11,6 +11,7 @@ import jax
 from jaxinput import machine
 from jaxinput.loading.loader import Loader
 from jaxinput.loading.pipeline import READ, WRITE, ThreadState
+from jaxinput.loading.prefetch.sizing import Sizing
 from jaxinput.loading.schema import aligned_bytes
 from jaxinput.transforms.decode import Decode
 
@@ -75,11 +76,14 @@ def profile(loader: Loader, seconds: float) -> Profile:
 
 def diagnose(loader: Loader, cpu: dict[str, float], wait: float, transfer: float) -> tuple[str, str]:
     """The bottleneck and the way out, from the time that each resource needs per example on this host."""
-    sizing, options = loader._sizing(loader.options.num_workers), loader.options
+    sizing, options = Sizing.for_builder(loader.builder, len(loader.rows), loader.options), loader.options
     processes, cores = max(sizing.workers, 1), machine.usable_cores()
-    reads, threads = (sizing.readers or sizing.threads) * processes, sizing.threads * processes
+    reads, threads = (
+        (sizing.threads.readers or sizing.threads.computing) * processes,
+        sizing.threads.computing * processes,
+    )
     computing = sum(cpu.values()) / min(threads, cores)
-    if wait / reads > max(computing, transfer) or (not sizing.readers and wait > max(cpu.values())):
+    if wait / reads > max(computing, transfer) or (not sizing.threads.readers and wait > max(cpu.values())):
         reads = math.ceil(1.5 * wait / computing) + 1
         return "storage", f'Set reads_in_flight={reads}, or cache="encoded" with locality.'
     if transfer > computing:

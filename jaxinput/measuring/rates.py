@@ -3,7 +3,6 @@
 import itertools
 import math
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 
@@ -11,6 +10,7 @@ from jaxinput import machine
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.loading.iterator import LoaderIterator
 from jaxinput.ops import codecs
+from jaxinput.parallel import parallel_map
 from jaxinput.source import Source
 
 #: Beyond this, one process's threads would measure its GIL.
@@ -22,17 +22,11 @@ def loader_rate(batches: LoaderIterator, seconds: float) -> float:
 
     Timing starts once any workers have taken over, and have then filled every buffer several times.
     """
-    loader = batches._loader
     # A stream that ends keeps most of itself for the timing.
-    warm_up_ends = math.inf if loader.num_steps is None else batches.step + (loader.num_steps - batches.step) // 4
-    settled_batches = 0
+    warm_up_ends = math.inf if batches.num_steps is None else batches.step + (batches.num_steps - batches.step) // 4
     for batch in batches:
         jax.block_until_ready(batch)
-        if batches._running is None or batches.step >= warm_up_ends:
-            break
-        stream = batches._running[0]
-        settled_batches += stream.staff.settled
-        if settled_batches > 4 * (stream.sizing.filling + stream.sizing.lendable):
+        if batches.warm or batches.step >= warm_up_ends:
             break
     first, start = batches.step, time.perf_counter()
     for batch in batches:
@@ -41,7 +35,7 @@ def loader_rate(batches: LoaderIterator, seconds: float) -> float:
             break
     if batches.step == first:
         raise ConfigError("The stream ends too soon to be timed. Use a smaller batch size, or training mode.")
-    return (batches.step - first) * loader.global_batch_size / (time.perf_counter() - start)
+    return (batches.step - first) * batches.loader.global_batch_size / (time.perf_counter() - start)
 
 
 def floor_rate(source: Source, seconds: float) -> float:
@@ -66,6 +60,5 @@ def floor_rate(source: Source, seconds: float) -> float:
         return count
 
     readers = max(threads, 64) if source.remote else threads
-    with ThreadPoolExecutor(readers) as pool:
-        total = sum(pool.map(work, range(readers)))
+    total = sum(parallel_map(work, range(readers), num_threads=readers))
     return total / (time.perf_counter() - start) * (1 if source.remote else cores / threads)

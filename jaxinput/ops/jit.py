@@ -5,30 +5,59 @@ promise of equal batches on unequal processors both rest on. Numba checks a cach
 only, so a kernel calls no kernel of another file.
 """
 
+import contextlib
 import functools
+import importlib
 import logging
+import os
+import pickle
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.caching import FunctionCache
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_kernels: list[Any] = []
+
+
+class _Cache(FunctionCache):
+    """A cache file that is damaged or cannot be written costs a compilation, and is never an error."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        try:
+            return super().load_overload(sig, target_context)
+        except Exception:
+            self._forget()
+            return None
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        try:
+            super().save_overload(sig, data)
+        except Exception:
+            self._forget()  # The index is written first, and might now name the code of an earlier release.
+            _warn_of_no_cache()
+
+    def _forget(self) -> None:
+        with contextlib.suppress(AttributeError, OSError):
+            os.unlink(self._cache_file._index_path)
 
 
 @functools.cache
 def _warn_of_no_cache() -> None:
-    message = (
-        "Compiled kernels cannot be saved, so each process compiles them. Set NUMBA_CACHE_DIR to a writable folder."
-    )
-    logging.getLogger("jaxinput").warning(message)
+    advice = "Set NUMBA_CACHE_DIR to a writable folder with room."
+    logging.getLogger("jaxinput").warning("Compiled kernels cannot be saved, so each run compiles them. %s", advice)
 
 
 def _compile(function: F, **options: Any) -> F:
+    dispatcher: Any = numba.njit(function, error_model="numpy", **options)
     try:
-        return cast(F, numba.njit(function, cache=True, error_model="numpy", **options))
+        dispatcher._cache = _Cache(function)  # As `cache=True` does, which takes no other class.
     except RuntimeError:  # Neither the install nor the user's cache folder can be written.
         _warn_of_no_cache()
-        return cast(F, numba.njit(function, error_model="numpy", **options))
+    _kernels.append(dispatcher)
+    return cast(F, dispatcher)
 
 
 def kernel(function: F) -> F:
@@ -44,3 +73,18 @@ def small_kernel(function: F) -> F:
 def inner_kernel(function: F) -> F:
     """A part of a kernel that allocates nothing, and so can slice arrays without counting references."""
     return _compile(function, nogil=True, _nrt=False)
+
+
+def compiled() -> list[tuple[str, str, bytes]]:
+    """The kernels that this process has used, for `load` in another."""
+    used = [(each, list(getattr(each, "overloads", ()))) for each in list(_kernels)]
+    return [(each.__module__, each.__name__, pickle.dumps(signatures)) for each, signatures in used if signatures]
+
+
+def load(kernels: list[tuple[str, str, bytes]]) -> None:
+    """Makes those kernels ready without calling them. Any that fails is left for its first call."""
+    for module, name, signatures in kernels:
+        with contextlib.suppress(Exception):
+            dispatcher = getattr(importlib.import_module(module), name)
+            for signature in pickle.loads(signatures):
+                dispatcher.compile(signature)

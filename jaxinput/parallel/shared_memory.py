@@ -5,6 +5,7 @@ import mmap
 import os
 import tempfile
 import weakref
+from typing import NamedTuple
 
 from jaxinput.errors import ConfigError
 
@@ -16,19 +17,36 @@ def shared_folder() -> str:
     return _SHM if os.path.isdir(_SHM) else tempfile.gettempdir()
 
 
+class Usage(NamedTuple):
+    """Bytes of the shared memory, over all processes of the machine."""
+
+    total: int
+    free: int
+    in_memory: int  # Those in use, unless the folder is on a disk.
+
+
+def shared_usage() -> Usage:
+    stats = os.statvfs(shared_folder())
+    used = (stats.f_blocks - stats.f_bfree) * stats.f_frsize
+    if shared_folder() != _SHM:
+        return Usage(stats.f_bavail * stats.f_frsize, stats.f_bavail * stats.f_frsize, 0)
+    return Usage(stats.f_blocks * stats.f_frsize, stats.f_bavail * stats.f_frsize, used)
+
+
 def shared_space() -> int:
     """The free bytes, less those that this process's files have yet to take."""
-    stats, promised = os.statvfs(shared_folder()), 0
+    promised = 0
     for file in list(_files):
         with contextlib.suppress(OSError):
             promised += max(file.size - os.fstat(file.descriptor).st_blocks * 512, 0) * file.close.alive
-    return max(stats.f_bavail * stats.f_frsize - promised, 0)
+    return max(shared_usage().free - promised, 0)
 
 
 class SharedFile:
     """A sparse, unlinked file. A worker inherits its descriptor under the same number, so it pickles as that."""
 
-    def __init__(self, size: int, purpose: str, way_out: str) -> None:
+    def __init__(self, size: int, purpose: str, way_out: str, *, promised: bool = True) -> None:
+        """Unless it is `promised` its size, later files may count on what it has not yet taken."""
         if (free := shared_space()) < size:
             raise ConfigError(
                 f"{shared_folder()} has {free >> 20:,} MiB free, but {purpose} {-(-size >> 20):,} MiB there. Enlarge "
@@ -38,7 +56,8 @@ class SharedFile:
             self.descriptor, self.size = os.dup(file.fileno()), size
         self.close = weakref.finalize(self, os.close, self.descriptor)
         os.ftruncate(self.descriptor, size)
-        _files.add(self)
+        if promised:
+            _files.add(self)
 
     def __getstate__(self) -> dict[str, int]:
         return {"descriptor": self.descriptor, "size": self.size}

@@ -141,7 +141,7 @@ def test_another_streams_state_is_refused_with_what_differs(shapes, recipe, opti
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 2}, "version 2"), ({"step": -1}, "damaged"), ({"step": "7"}, "damaged"), ({"fingerprint": 1}, "dam")],
+    [({"version": 3}, "version 3"), ({"step": -1}, "damaged"), ({"step": "7"}, "damaged"), ({"fingerprint": 1}, "dam")],
 )
 def test_a_damaged_state_is_refused(change, message):
     iterator = iter(numbers())

@@ -3,15 +3,10 @@
 import gc
 import itertools
 import os
-import random
 import re
-import signal
-import subprocess
 import sys
-import textwrap
 import threading
 import time
-import types
 from pathlib import Path
 
 import jax
@@ -22,13 +17,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxinput
-from jaxinput import ConfigError, DataError, machine, recipes
+from jaxinput import ConfigError, machine, recipes
 from jaxinput.loading.devices import placement
-from jaxinput.loading.prefetch import staff, stream
 from jaxinput.loading.prefetch.sizing import Sizing
 from jaxinput.parallel import shared_memory as memory
-from tests.loading import numbered
-from tests.loading.numbered import Numbers, numbers, widen
+from tests.loading.numbered import numbers, widen
 from tests.promises import assert_same
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -57,7 +50,7 @@ def test_kept_batches_are_never_overwritten(num_workers):
 def test_dropped_batches_reach_the_cpu_devices_without_a_copy():
     with iter(numbers(steps=[widen])) as iterator:
         next(iterator)
-        slots = np.frombuffer(iterator._running[0]._buffers.memory, np.uint8)
+        slots = np.frombuffer(iterator._stream._buffers.memory, np.uint8)
         for batch in itertools.islice(iterator, 50):
             assert 0 <= batch["wide"].addressable_data(0).unsafe_buffer_pointer() - slots.ctypes.data < len(slots)
 
@@ -72,7 +65,9 @@ def test_a_hundred_iterators_leak_nothing():
             with iter(workers) as iterator:
                 next(iterator)
         elif turn % 5 == 0:
-            workers._open_stream(0).close()  # Closed before its workers have started.
+            with iter(workers) as iterator:  # Closed before its workers have started.
+                iterator.start_prefetch()
+                time.sleep(turn / 1000)
         elif turn % 2:
             with iter(threads) as iterator:
                 next(iterator)
@@ -81,77 +76,6 @@ def test_a_hundred_iterators_leak_nothing():
     assert all(now <= then for now, then in zip(holdings(), before, strict=True))
     with pytest.raises(ValueError, match="closed"):
         next(iterator)
-
-
-def test_killing_workers_twenty_times_changes_no_batch(caplog):
-    rng, others = random.Random(0), set(psutil.Process().children())
-    reference = numbers(steps=[widen])
-    with iter(numbers(steps=[widen], num_workers=2)) as iterator:
-        for _ in range(20):
-            for _ in range(rng.randint(8, 12)):  # More than are built ahead, so the last victim has been replaced.
-                assert_same(next(iterator), reference.batch_at(iterator.step - 1, local=True))
-            rng.choice(sorted(set(psutil.Process().children()) - others, key=lambda child: child.pid)).kill()
-        assert_same(next(iterator), reference.batch_at(iterator.step - 1, local=True))
-    assert sum("exit code -9" in message for message in caplog.messages) >= 18
-
-
-def test_a_step_that_always_kills_its_worker_is_an_error(monkeypatch):
-    monkeypatch.setattr("jaxinput.loading.prefetch.workers._MOST_TRIES", 2)
-
-    def crash(example):
-        return os._exit(7) if example["x"] == 7 else example
-
-    with pytest.raises(RuntimeError, match=r"died 2 times in a row on step 0, last with exit code 7"):
-        list(numbers(8, [crash], mode="eval", num_workers=1))
-
-
-def test_a_workers_error_arrives_with_its_record():
-    with pytest.raises(DataError, match="record 20: It is junk"):
-        list(numbers(Numbers(37, bad=[20]), mode="eval", num_workers=1))
-
-
-def ends_up_in_workers(source, steps):
-    """Checks every batch of a default loader until the work is where it will stay, and for some time after."""
-    reference, settled = numbers(steps=steps), 0
-    with iter(numbers(source, steps, num_workers=None)) as iterator:
-        while settled < 12:
-            assert_same(next(iterator), reference.batch_at(iterator.step - 1, local=True))
-            used = iterator._running[0].staff
-            settled += used.settled
-            time.sleep(0.02)
-    return used._active is used._workers
-
-
-@pytest.fixture
-def long_streams(monkeypatch):
-    monkeypatch.setattr(stream, "_LONG_STREAM", 0)
-
-
-def test_by_default_workers_take_over_from_threads(long_streams):
-    assert ends_up_in_workers(37, [widen])
-
-
-def test_an_unpicklable_source_is_refused_for_workers_or_left_to_threads(long_streams, caplog):
-    source = Numbers(37)
-    source.lock = threading.Lock()
-    with pytest.raises(ConfigError, match="num_workers=0"):
-        next(iter(numbers(source, num_workers=1)))
-    assert not ends_up_in_workers(source, [widen])
-    assert "threads only" in caplog.text
-
-
-def test_a_source_too_large_to_copy_is_left_to_threads(long_streams, monkeypatch, caplog):
-    source = Numbers(37)
-    source.pixels = bytes(3 << 20)
-    monkeypatch.setattr(staff, "machine", types.SimpleNamespace(available_memory=lambda: 20 << 20))
-    assert not ends_up_in_workers(source, [widen])
-    assert "a copy of 3 MiB" in caplog.text
-
-
-def test_workers_that_would_build_other_rows_are_not_used(long_streams, monkeypatch, caplog):
-    monkeypatch.setattr(numbered, "SHIFT", 5)  # A worker imports the module afresh.
-    assert not ends_up_in_workers(37, [numbered.shifted])
-    assert "builds other rows" in caplog.text
 
 
 def test_closing_from_another_thread_wakes_the_consumer():
@@ -193,69 +117,6 @@ def test_transfers_take_the_private_way_on_tested_releases_only(monkeypatch):
     monkeypatch.delattr(jax, "device_put")
     with pytest.raises(AttributeError, match="device_put"):
         untested.batch_at(0)
-
-
-SCRIPT = """
-    from __future__ import annotations
-    import dataclasses, sys
-    import numpy as np
-    import jaxinput
-
-    print("top level", flush=True)
-    OFFSET = 100
-    source = [{"x": np.full(1 << 15, i, np.float32)} for i in range(16)]
-
-    @dataclasses.dataclass(frozen=True, kw_only=True)
-    class Borrow(jaxinput.transforms.Combine):
-        name: str = "borrow"
-        num_extra = 1
-
-        def combine(self, example: dict, rng: np.random.Generator, extra) -> dict:
-            return {**example, "other": extra(0)["x"][0]}
-
-    steps = [lambda e: {"x": e["x"] + OFFSET}, Borrow()]
-    loader = jaxinput.Loader(source, steps, global_batch_size=8, num_workers=2)
-    batches = iter(loader)
-    batch = next(batches)
-    print(np.asarray(batch["x"] - batch["index"][:, None]).mean(), flush=True)
-    sys.stdin.read()
-"""
-
-
-def start_script(tmp_path):
-    (tmp_path / "script.py").write_text(textwrap.dedent(SCRIPT))
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    return subprocess.Popen([sys.executable, tmp_path / "script.py"], text=True, **pipes)
-
-
-def test_a_script_needs_no_main_guard_and_exits_silently_with_an_open_iterator(tmp_path):
-    process = start_script(tmp_path)
-    assert process.communicate(timeout=120) == ("top level\n100.0\n", "")
-    assert process.returncode == 0
-
-
-def test_a_read_that_never_returns_does_not_keep_the_program_from_exiting():
-    program = """
-import threading, jaxinput
-from jaxinput.loading.prefetch import stream
-stream._PATIENCE = 0.1
-step = lambda e: threading.Event().wait() if e["x"] == 9 else e
-batches = iter(jaxinput.Loader([{"x": x} for x in range(16)], [step], global_batch_size=8, mode="eval"))
-next(batches)
-"""
-    assert subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=120).stderr == b""
-
-
-@linux
-def test_killing_the_parent_leaves_no_worker_and_no_shared_memory(tmp_path):
-    with start_script(tmp_path) as process:
-        assert [process.stdout.readline(), process.stdout.readline()] == ["top level\n", "100.0\n"]
-        workers = psutil.Process(process.pid).children()
-        shared = [line for line in Path(f"/proc/{process.pid}/maps").read_text().splitlines() if "/dev/shm/" in line]
-        process.send_signal(signal.SIGKILL)
-        assert process.communicate(timeout=60) == ("", "")  # The pipes end when the last worker has.
-    assert len(workers) == 2
-    assert shared and all(line.endswith("(deleted)") for line in shared)
 
 
 class Counted:
@@ -316,7 +177,7 @@ def sizing(cores, memory, **settings):
 @pytest.mark.parametrize("rows", [4, 64, 1024])
 def test_the_defaults_fill_a_tpu_host(cores, gigabytes, rows):
     chosen = sizing(cores, gigabytes * 10**9, rows=rows, batch_bytes=rows * 4_100_000)
-    assert chosen.workers * chosen.threads == cores
+    assert chosen.workers * chosen.threads.computing == cores
     assert chosen.depth >= 2 * cores
 
 

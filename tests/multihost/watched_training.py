@@ -33,7 +33,7 @@ def run_example(arguments, notes, on_step=lambda step: None):
 
     def watched(iterator):
         step, batch = iterator.step, original(iterator)
-        if iterator._loader.mode == "train":
+        if iterator.loader.mode == "train":
             lines = [
                 f"{step} {key} {row} {hashlib.sha256(values.tobytes()).hexdigest()}\n"
                 for key, array in batch.items()

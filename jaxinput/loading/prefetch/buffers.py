@@ -5,11 +5,11 @@ reference while it does, so a slot is lent as a fresh NumPy array and taken back
 """
 
 import mmap
-import threading
 import weakref
 
 import numpy as np
 
+from jaxinput.loading.prefetch.sizing import Sizing
 from jaxinput.loading.schema import aligned_bytes
 from jaxinput.parallel.shared_memory import SharedFile
 
@@ -17,13 +17,16 @@ _HUGE_PAGE = 2 << 20
 
 
 class Buffers:
-    """A fixed number of slots. At most `lendable` are out with JAX, so the others always suffice for filling."""
+    """A fixed number of slots. At most `lendable` are out with JAX, so the others always suffice for filling.
 
-    def __init__(self, size: int, *, filling: int, lendable: int, shared: bool) -> None:
-        count = filling + lendable
+    One thread uses it.
+    """
+
+    def __init__(self, size: int, sizing: Sizing) -> None:
+        count = sizing.filling + sizing.lendable
         self.stride = size + -size % (_HUGE_PAGE if size > 4 * _HUGE_PAGE else mmap.PAGESIZE)
         self.file = None
-        if shared:
+        if sizing.workers:
             way_out = "lower prefetch_bytes, or use threads alone with num_workers=0"
             self.file = SharedFile(count * self.stride, "the workers' batch buffers need", way_out)
             self.memory = self.file.map()
@@ -33,16 +36,14 @@ class Buffers:
         self._unused = list(reversed(range(count)))
         self._free: list[int] = []
         self._lent: dict[int, weakref.ref[np.ndarray]] = {}
-        self._lendable = lendable
-        self._lock = threading.Lock()
+        self._lendable = sizing.lendable
 
     def take(self) -> int:
         """A slot to fill. One that was used before comes first, so that spare slots take no memory."""
-        with self._lock:
-            self._reclaim()
-            if self._free:
-                return self._free.pop()
-            slot = self._unused.pop()
+        self._reclaim()
+        if self._free:
+            return self._free.pop()
+        slot = self._unused.pop()
         if self.file:
             self.file.reserve(slot * self.stride, self.stride)
         return slot
@@ -50,23 +51,20 @@ class Buffers:
     def lend(self, slot: int) -> np.ndarray:
         """A filled slot's bytes, which nothing will change. While the user keeps many batches, they are a copy."""
         memory = slot_bytes(self.memory, self.stride, slot)
-        with self._lock:
-            self._reclaim()
-            if len(self._lent) < self._lendable:
-                self._lent[slot] = weakref.ref(memory)
-                return memory
+        self._reclaim()
+        if len(self._lent) < self._lendable:
+            self._lent[slot] = weakref.ref(memory)
+            return memory
         copy = aligned_bytes(len(memory))
         copy[:] = memory
-        with self._lock:
-            self._free.append(slot)
+        self._free.append(slot)
         return copy
 
     def close(self) -> None:
         """Gives back all memory but that of batches still in use, which goes when the last of them does."""
-        with self._lock:
-            self._reclaim()
-            for slot in set(range(len(self.memory) // self.stride)) - self._lent.keys():
-                self._advise("MADV_REMOVE" if self.file else "MADV_DONTNEED", slot, 1)
+        self._reclaim()
+        for slot in set(range(len(self.memory) // self.stride)) - self._lent.keys() - set(self._unused):
+            self._advise("MADV_REMOVE" if self.file else "MADV_DONTNEED", slot, 1)
         if self.file:
             self.file.close()
 

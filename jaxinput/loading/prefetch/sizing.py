@@ -1,24 +1,35 @@
 """How many processes, threads and buffers a host uses. None of it can change a batch."""
 
 import dataclasses
-from typing import Self
+from typing import NamedTuple, Self
 
 from jaxinput import machine
-from jaxinput.processes import WORKER_BYTES
+from jaxinput.errors import ConfigError
+from jaxinput.loading.builder import Builder
+from jaxinput.loading.options import LoaderOptions
+from jaxinput.parallel.processes import WORKER_BYTES
 
-MOST_THREADS = 16  # That compute in one process. More would only wait for its GIL.
+_MAX_THREADS = 16  # That compute in one process. More would only wait for its GIL.
+_MAX_HOST_THREADS = 2**14
+_IDLE_WORKER_BYTES = 16 << 20
 _UNIT_BYTES, _UNIT_ROWS = 64 << 20, 256
 _REMOTE_READS = 128
 #: Batches that the program is expected to hold: the one in use, the one before, and one that JAX has yet to release.
 _HELD = 3
 
 
+class Threads(NamedTuple):
+    """The threads of one process."""
+
+    computing: int  # How many may compute at once.
+    total: int  # That run units. Those beyond `computing` wait for storage.
+    readers: int  # Further ones, for the reads in flight.
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sizing:
     workers: int  # Processes; 0 means threads in this one.
-    threads: int  # Per process: those that compute.
-    lanes: int  # Per process: those that compute, and those that wait for storage.
-    readers: int  # Per process: the reads in flight.
+    threads: Threads  # Of each.
     unit_rows: int
     units_per_step: int
     depth: int  # Units begun ahead.
@@ -31,8 +42,31 @@ class Sizing:
 
     @property
     def lendable(self) -> int:
-        """The batches that are ready, the one waiting for a place among them, and the program's."""
+        """The batches that are ready, the one being sent, and the program's."""
         return self.ready + 1 + _HELD
+
+    @property
+    def own_threads(self) -> Threads:
+        """Of this process, which stands in for all workers until they are ready."""
+        if not self.workers:
+            return self.threads
+        computing, total, readers = (count * self.workers for count in self.threads)
+        kept = min(computing, _MAX_THREADS)
+        return Threads(kept, kept + min(total - computing, _REMOTE_READS), min(readers, _REMOTE_READS))
+
+    @classmethod
+    def for_builder(cls, builder: Builder, rows: int, options: LoaderOptions) -> Self:
+        """For a host with that many `rows`, once the builder has its schemas."""
+        return cls.choose(
+            rows=rows,
+            batch_bytes=builder.batch_bytes(rows),
+            remote=builder.source.remote,
+            combining=builder.records_per_example > 1,
+            num_workers=options.num_workers,
+            num_threads=options.num_threads,
+            reads_in_flight=options.reads_in_flight,
+            prefetch_bytes=options.prefetch_bytes,
+        )
 
     @classmethod
     def choose(
@@ -49,7 +83,7 @@ class Sizing:
     ) -> Self:
         """Fills in from the machine whatever is None. `rows` and `batch_bytes` are this host's.
 
-        `combining` says that steps ask for further records, which a lane reads one after another.
+        `combining` says that transforms ask for further records, which a thread reads one after another.
         """
         cores, memory = machine.usable_cores(), machine.available_memory()
         if num_workers is None:
@@ -58,7 +92,12 @@ class Sizing:
             num_workers = min(-(-cores // (num_threads or -(-cores // affordable))), affordable)
             num_workers = num_workers if num_workers > 1 else 0
         processes = max(num_workers, 1)
-        threads = num_threads or min(-(-cores // processes), MOST_THREADS)
+        threads = num_threads or min(-(-cores // processes), _MAX_THREADS)
+        if num_workers * _IDLE_WORKER_BYTES > machine.total_memory() or threads * processes > _MAX_HOST_THREADS:
+            raise ConfigError(
+                f"num_workers={num_workers} with {threads} threads each is more than this machine of {cores} cores "
+                f"and {machine.total_memory() >> 20:,} MiB can hold. Leave num_workers and num_threads unset."
+            )
         if reads_in_flight is None:
             reads_in_flight = max(_REMOTE_READS, 2 * threads * processes) if remote else 0
         readers = -(-reads_in_flight // processes)
@@ -78,14 +117,12 @@ class Sizing:
             largest = 1 if combining else min(largest, readers // 2)
         units = -(-rows // max(largest, 1))
         unit_rows = -(-rows // units)
-        lanes = threads + -(-readers // unit_rows)
+        total = threads + -(-readers // unit_rows)
         return cls(
             workers=num_workers,
-            threads=threads,
-            lanes=lanes,
-            readers=readers,
+            threads=Threads(threads, total, readers),
             unit_rows=unit_rows,
             units_per_step=units,
-            depth=min(max(2 * lanes * processes, units), steps_ahead * units),
+            depth=min(max(2 * total * processes, units), steps_ahead * units),
             ready=ready,
         )

@@ -1,166 +1,275 @@
-"""Runs ahead of the consumer: Grain's prefetcher fills units, and whole batches are placed on the devices."""
+"""Runs ahead of the consumer: hands out the units of each step, and sends whole batches to the devices.
 
-import concurrent.futures.thread
+One thread makes, owns and frees all of a stream's resources. The consumer talks to it through `SimpleQueue`s alone,
+which neither Ctrl-C nor the garbage collector can leave locked.
+"""
+
+import atexit
+import collections
 import contextlib
+import dataclasses
+import functools
+import os
 import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import Any, cast
 
-import grain
 import numpy as np
 
 from jaxinput.counters import logger
+from jaxinput.errors import ConfigError
 from jaxinput.loading.builder import Builder
+from jaxinput.loading.options import LoaderOptions
 from jaxinput.loading.outcomes import Outcome
+from jaxinput.loading.pipeline import ThreadState
 from jaxinput.loading.prefetch.buffers import Buffers
-from jaxinput.loading.prefetch.crew import Unit
 from jaxinput.loading.prefetch.sizing import Sizing
-from jaxinput.loading.prefetch.staff import Staff
+from jaxinput.loading.prefetch.units import Filler, FillingJob, Unit, stalled
+from jaxinput.parallel import threads
+from jaxinput.parallel.processes import WorkerPool
+from jaxinput.parallel.shared_memory import SharedFile
 from jaxinput.transforms.base import Batch
 
-_LONG_STREAM = 1.0  # Seconds after which workers are worth the time that they take to start.
-_PATIENCE = 5.0  # Seconds for which closing waits on a thread that is stuck in a read or in a user's step.
-_GLANCE = 0.2  # Seconds between two looks at whether the stream has been closed.
+#: By default, workers are started for a stream that has run this long. Shorter ones would not gain from them.
+_WORKER_DELAY_SECONDS = 1.0
+_POLL_SECONDS = 0.2
+_MIN_BATCHES = 3  # Two being filled, and one in use.
+
+
+@dataclasses.dataclass(eq=False)
+class _Step:
+    """A step whose units have been handed out."""
+
+    units: list[Unit]
+    futures: list[Future[Outcome | None]]
+    finished: list[None] = dataclasses.field(default_factory=list)  # Appending counts without a lock.
+    failed: bool = False
+
+    def outcome(self) -> Outcome | None:
+        """None until every unit has ended, or all up to one that failed. Raises the error of the first."""
+        if not self.failed and len(self.finished) < len(self.units):
+            return None
+        outcome = Outcome()
+        for future in self.futures:
+            if not future.done():
+                return None
+            if part := future.result():
+                outcome.merge(part)
+        return outcome
 
 
 class Stream:
-    """The batches of `steps`, placed but not finished. After an outcome with an error, only `close` may follow."""
+    """The batches from `first_step` on, sent but not finished. After an error, only `close` may follow.
+
+    With `num_workers=None`, threads do the work until the stream has proved long and the workers are ready.
+
+    Attributes:
+        warm: Whether the work is where it will stay, and has filled every buffer several times there.
+    """
 
     def __init__(
         self,
         builder: Builder,
         rows: np.ndarray,
-        place: Callable[[dict[str, np.ndarray]], Batch],
-        steps: range,
-        sizing: Sizing,
-        *,
-        eager: bool,
-        inherited: Sequence[int],
+        send: Callable[[Mapping[str, np.ndarray]], Batch],
+        first_step: int,
+        options: LoaderOptions,
         host: str,
-        stall_seconds: float,
     ) -> None:
-        """Unless `eager`, threads do the work until the stream has proved long and its workers have started.
+        """It takes no resource before `start`. `host` names this one in stall reports."""
+        self._builder, self._rows, self._send, self._options, self._host = builder, rows, send, options, host
+        self._steps, self._pid = range(first_step, builder.end), os.getpid()
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._results: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._taken, self._wanted, self._closed, self.warm = 0, False, False, False
+        self._learning = ThreadState()
+        self._filler: Filler | None = None
+        self._workers: WorkerPool | None = None
+        self._thread = threading.Thread(target=self._run, name="jaxinput-stream", daemon=True)
 
-        `inherited` are descriptors that workers need, and `host` names this one in stall reports.
-        """
-        self._builder, self._rows, self._place = builder, rows, place
-        self._steps, self._next_step, self.sizing = steps, steps.start, sizing
-        size = max(schema.nbytes(max(len(rows), 1)) for schema in builder.schemas.values())
-        self._buffers = Buffers(size, filling=sizing.filling, lendable=sizing.lendable, shared=sizing.workers > 0)
-        self.staff = Staff(builder, rows, self._buffers, sizing, inherited)
-        if eager and sizing.workers:
-            self.staff.insist_on_workers(steps.start)
-
-        self._slots: dict[int, int] = {}
-        self._lanes: set[threading.Thread] = set()
-        self._lock, self._closing = threading.Lock(), threading.Event()
-        self._ready: queue.Queue[tuple[Batch, Outcome]] = queue.Queue(sizing.ready)
-        self._awaited_since: float | None = None
-        self._placer = threading.Thread(target=self._place_all, name="jaxinput-placer", daemon=True)
-        self._keeper = threading.Thread(target=self._keep, args=(host, stall_seconds), name="jaxinput", daemon=True)
-        self._placer.start()
-        self._keeper.start()
+    def start(self) -> None:
         _open.add(self)
+        self._thread.start()
+
+    def wait_for_schemas(self) -> None:
+        """Call it once, before `next`."""
+        self._receive()
 
     def next(self) -> tuple[Batch, Outcome]:
-        self._awaited_since = time.monotonic()
-        while not self._closing.is_set():
-            with contextlib.suppress(queue.Empty):
-                result = self._ready.get(timeout=_GLANCE)
-                self._awaited_since, self._next_step = None, self._next_step + 1
-                return result
-        raise ValueError("The iterator was closed while a batch was awaited.")
+        if not self._wanted:
+            self._wanted = True
+            self._wakeups.put(None)
+        result = self._receive()
+        self._taken += 1
+        self._wakeups.put(None)
+        return result
 
     def close(self) -> None:
-        _open.discard(self)
-        self._closing.set()
-        # The garbage collector can bring any thread here, and one of ours must not wait for itself.
-        if threading.current_thread() not in (self._keeper, self._placer, *self._lanes):
-            self._keeper.join(_PATIENCE)
-        for lane in list(self._lanes):  # One that is stuck must not keep Python from exiting.
-            getattr(concurrent.futures.thread, "_threads_queues", {}).pop(lane, None)
+        if os.getpid() != self._pid:  # The workers and the shared memory are the parent's.
+            return
+        self._closed = True
+        self._wakeups.put(None)
+        self._results.put(ValueError("The iterator was closed while a batch was awaited."))
+        # The garbage collector can bring any thread here, and one of the stream's must not wait for itself.
+        if self._thread.is_alive() and not threading.current_thread().name.startswith("jaxinput"):
+            self._thread.join(threads.JOIN_TIMEOUT_SECONDS)
 
-    def _place_all(self) -> None:
-        sizing = self.sizing
-        lanes = min(sizing.lanes * max(sizing.workers, 1), sizing.depth)
-        options = grain.ReadOptions(num_threads=lanes, prefetch_buffer_size=sizing.depth)
-        numbers = grain.MapDataset.range(len(self._steps) * sizing.units_per_step)
-        with contextlib.closing(iter(numbers.map(self._fill).to_iter_dataset(options))) as units:
-            for step in self._steps:
-                outcome, batch = Outcome(), {}
-                try:
-                    for _ in range(sizing.units_per_step):
-                        outcome.merge(next(units))
-                    batch = {} if outcome.error else self._placed(step)
-                except Exception as error:
-                    outcome.error = error
-                if not self._closing.is_set():
-                    self._ready.put((batch, outcome))
-                if outcome.error or self._closing.is_set():
-                    return
+    def _receive(self) -> Any:
+        since, patience = time.monotonic(), min(self._options.stall_seconds, 1e6)
+        while True:
+            try:
+                result = self._results.get(timeout=patience)
+            except queue.Empty:
+                self._report_stall(since)
+                continue
+            if isinstance(result, Exception):
+                raise result
+            return result
 
-    def _fill(self, number: int) -> Outcome:
-        turn, part = divmod(number, self.sizing.units_per_step)
-        step, start = self._steps[turn], part * self.sizing.unit_rows
+    def _report_stall(self, since: float) -> None:
+        seconds, filler, workers = self._options.stall_seconds / 2, self._filler, self._workers
+        causes = filler.stalled(seconds) if filler else stalled(self._builder, [self._learning], seconds)
+        causes += workers.ask(seconds) if workers else []
+        logger.warning(
+            "Input has stalled on %s: step %d has been awaited for %.0f s. Held up by %s.",
+            self._host,
+            self._steps.start + self._taken,
+            time.monotonic() - since,
+            "; ".join(causes[:4]) or "no single record; run `jaxinput bench`",
+        )
+
+    def _run(self) -> None:
+        with contextlib.ExitStack() as resources:
+            resources.callback(_open.discard, self)
+            try:
+                self._builder.check_memory(len(self._rows), _MIN_BATCHES)
+                self._builder.learn(self._steps.start, self._rows, self._learning)
+                self._results.put(None)
+                if not self._closed:
+                    self._open(resources)
+                    self._prefetch(resources)
+            except Exception as error:
+                self._results.put(error)
+            except BaseException as error:  # Such as sys.exit, which would end this thread alone.
+                self._results.put(RuntimeError(f"The source or a transform raised {error!r}."))
+            while not self._closed:  # The results that wait are in the buffers.
+                self._wakeups.get()
+            with contextlib.suppress(queue.Empty):
+                while True:
+                    self._results.get_nowait()
+            self._results.put(ValueError("The iterator was closed while a batch was awaited."))
+
+    def _open(self, resources: contextlib.ExitStack) -> None:
+        builder, options, count = self._builder, self._options, len(self._rows)
+        builder.check_memory(count, _MIN_BATCHES)
+        self._sizing = Sizing.for_builder(builder, count, options)
         try:
-            with self._lock:
-                if self._closing.is_set():
-                    raise InterruptedError("The iterator was closed.")
-                self._lanes.add(threading.current_thread())
-                if step not in self._slots:
-                    self._slots[step] = self._buffers.take()
-            return self.staff.run(Unit(step, start, start + self.sizing.unit_rows, self._slots[step]))
-        except Exception as error:
-            return Outcome(error=error)
-        except BaseException as error:  # Such as sys.exit, which would end this thread alone.
-            return Outcome(error=RuntimeError(f"The source or a step raised {error!r} in step {step}."))
+            self._buffers = Buffers(builder.batch_bytes(count), self._sizing)
+        except ConfigError as error:  # Too little shared memory.
+            if options.num_workers is not None:
+                raise
+            logger.warning("Using threads only, which is slower. %s", error)
+            self._sizing = Sizing.for_builder(builder, count, dataclasses.replace(options, num_workers=0))
+            self._buffers = Buffers(builder.batch_bytes(count), self._sizing)
+        resources.callback(self._release)
+        if builder.cache and self._buffers.file:
+            builder.cache.leave_free(self._buffers.file.size)
+        own = self._sizing.own_threads
+        self._filler = filler = Filler(builder, self._rows, self._buffers.memory, self._buffers.stride, own)
+        self._pool = threads.ThreadPool(own.total)
+        resources.callback(filler.join)
+        resources.callback(self._pool.join, None)
+        resources.callback(self._pool.close)
+        resources.callback(filler.close)
 
-    def _placed(self, step: int) -> Batch:
-        with self._lock:
-            slot = self._slots.pop(step)
-        schema = self._builder.schemas[self._builder.variant(step)]
-        return self._place(schema.views(self._buffers.lend(slot), len(self._rows)))
+    def _release(self) -> None:
+        self._filler = self._workers = None  # They hold descriptors, which need not wait for this object to go.
+        self.__dict__.pop("_buffers").close()
 
-    def _keep(self, host: str, stall_seconds: float) -> None:
-        """Brings in the workers and reports stalls until the stream is closed, and then takes it down."""
-        reported = began = time.monotonic()
-        while not self._closing.wait(stall_seconds / 4 if self.staff.settled else min(stall_seconds / 4, _GLANCE)):
-            since, step, now = self._awaited_since, self._next_step, time.monotonic()
-            if not self.staff.settled and now - began >= _LONG_STREAM and step in self._steps[1:]:
-                self.staff.try_workers(step)
-            if since and now - max(since, reported) >= stall_seconds:
-                causes = self.staff.stalled(stall_seconds / 2) or ["no single record; run `jaxinput bench`"]
-                message = "Input has stalled on %s: step %d has been awaited for %.0f s. Held up by %s."
-                logger.warning(message, host, step, now - since, "; ".join(causes[:4]))
-                reported = now
-        self._take_down()
+    def _prefetch(self, resources: contextlib.ExitStack) -> None:
+        sizing, began = self._sizing, time.monotonic()
+        steps, pending, sent, settled_at = iter(self._steps), collections.deque[_Step](), 0, 0
+        # Workers that were asked for get all the work, so that whatever keeps them from it is an error.
+        workers = self._start_workers(self._steps.start, resources) if self._options.num_workers else None
+        undecided = bool(sizing.workers) and workers is None
+        while not self._closed and sent < len(self._steps):
+            while len(pending) < sizing.filling and (step := next(steps, None)) is not None:
+                pending.append(self._begin(step, workers))
+            if undecided and self._workers is None:
+                if self._taken and time.monotonic() - began >= _WORKER_DELAY_SECONDS:
+                    self._start_workers(pending[0].units[0].step, resources)
+            elif undecided and self._workers and self._workers.error:
+                logger.warning("Using threads only, which is slower. %s", self._workers.error)
+                undecided, settled_at = False, sent
+            elif undecided and self._workers and self._workers.ready:
+                workers, undecided, settled_at = self._workers, False, sent
+                for each in pending:
+                    self._hand_over(each, workers)
+            has_room = self._wanted and sent - self._taken < sizing.ready
+            if has_room and (outcome := pending[0].outcome()) is not None:
+                step, _, _, slot = pending.popleft().units[0]
+                schema = self._builder.schemas[self._builder.variant(step)]
+                self._results.put((self._send(schema.views(self._buffers.lend(slot), len(self._rows))), outcome))
+                sent += 1
+                self.warm = not undecided and sent - settled_at > 4 * (sizing.filling + sizing.lendable)
+            else:
+                with contextlib.suppress(queue.Empty):
+                    self._wakeups.get(timeout=_POLL_SECONDS if undecided else None)
 
-    def _take_down(self) -> None:
-        self.staff.close()
-        self._drop_ready()  # It frees a placer that waits for room, which then adds one batch at most.
-        with self._lock:
-            threads = [self._placer, *self._lanes]
-        for thread in threads:
-            thread.join()
-        self._drop_ready()
-        self._buffers.close()
-        del self.staff, self._buffers  # They hold descriptors, which need not wait for this object to go.
+    def _begin(self, step: int, workers: WorkerPool | None) -> _Step:
+        slot, size = self._buffers.take(), self._sizing.unit_rows
+        units = [Unit(step, part * size, (part + 1) * size, slot) for part in range(self._sizing.units_per_step)]
+        run = cast(Filler, self._filler).run
+        begun = _Step(units, workers.submit_all(units) if workers else [self._pool.submit(run, unit) for unit in units])
+        self._watch(begun, begun.futures)
+        return begun
 
-    def _drop_ready(self) -> None:
-        with contextlib.suppress(queue.Empty):
-            while True:
-                self._ready.get_nowait()
+    def _hand_over(self, step: _Step, workers: WorkerPool) -> None:
+        """Moves the units that no thread has begun."""
+        moved = [at for at, future in enumerate(step.futures) if future.cancel()]
+        for at, future in zip(moved, workers.submit_all(step.units[at] for at in moved), strict=True):
+            step.futures[at] = future
+            self._watch(step, [future])
+
+    def _watch(self, step: _Step, futures: list[Future[Outcome | None]]) -> None:
+        callback = functools.partial(_unit_ended, weakref.ref(step), self._wakeups)
+        for future in futures:
+            future.add_done_callback(callback)
+
+    def _start_workers(self, step: int, resources: contextlib.ExitStack) -> WorkerPool:
+        builder, filler, file = self._builder, cast(Filler, self._filler), cast(SharedFile, self._buffers.file)
+        stride, each = self._buffers.stride, self._sizing.threads
+
+        def make_job() -> FillingJob:
+            return FillingJob(builder, self._rows, file, stride, each, (step, filler.sample(step)))
+
+        inherited = [file.descriptor, *([builder.cache.file.descriptor] if builder.cache else [])]
+        self._workers = WorkerPool(make_job, count=self._sizing.workers, threads=each.total, inherited=inherited)
+        resources.callback(self._workers.join, None)
+        resources.callback(self._workers.close)
+        resources.callback(self._pool.close)  # Threads and workers end side by side.
+        resources.callback(filler.close)
+        return self._workers
 
 
-_open: weakref.WeakSet[Stream] = weakref.WeakSet()
+def _unit_ended(reference: weakref.ref[_Step], wakeups: queue.SimpleQueue[None], future: Future[Any]) -> None:
+    if (step := reference()) and not future.cancelled():
+        step.finished.append(None)
+        if future.exception():
+            step.failed = True
+        if step.failed or len(step.finished) == len(step.units):
+            wakeups.put(None)
 
 
+_open: set[Stream] = set()
+
+
+@atexit.register
 def _close_all() -> None:
+    """It runs before JAX's own clean-up, so that no transfer is under way then."""
     for stream in list(_open):
         stream.close()
-
-
-# `atexit` would be too late: before it, Python waits for the threads of Grain's executor.
-threading._register_atexit(_close_all)  # type: ignore[attr-defined]
