@@ -5,15 +5,14 @@ import io
 from typing import Any, Literal
 
 import jax
-import msgspec
 import numpy as np
-from jax.experimental import multihost_utils
 from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from jaxinput import counters
 from jaxinput.errors import ConfigError, DataError
+from jaxinput.evaluation.gathering import gathered
 from jaxinput.example import require
 from jaxinput.loading.loader import Loader
 from jaxinput.loading.originals import WayBack, on_host, ways_back
@@ -27,8 +26,6 @@ from jaxinput.source import Source, image_size
 from jaxinput.transforms.base import Batch
 from jaxinput.transforms.class_map import MergeClasses, original_classes
 from jaxinput.user_source import UserSource, as_source
-
-__all__ = ["CocoEvaluator"]
 
 _METRICS = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
 #: COCO annotations or results by record. Their `category_id` is the pipeline's, and they have no `image_id` yet.
@@ -110,7 +107,7 @@ class CocoEvaluator:
         renamed, results = {} if self._one_class else self._classes.category_ids, []
         # A model may predict a class that the dataset lacks, under a number that the dataset gives to another.
         foreign = set(renamed.values()) - renamed.keys()
-        for record, detections in sorted(_gathered(self._mine).items()):
+        for record, detections in sorted(gathered(self._mine).items()):
             image_id = self._source.id_at(record)
             for detection in detections:
                 number = detection["category_id"]
@@ -139,8 +136,8 @@ class CocoEvaluator:
                     "class_names= from the other."
                 )
         objects = parallel_map(self._ground_truth, self._mine, remote=self._source.remote)
-        truth = _gathered(dict(zip(self._mine, objects, strict=True)))
-        detections = _gathered(self._mine)
+        truth = gathered(dict(zip(self._mine, objects, strict=True)))
+        detections = gathered(self._mine)
         # pycocotools breaks ties between scores by image id, and cannot sort ids that are huge or of mixed types.
         ids = {record: self._source.id_at(record) for record in sorted(truth)}
         order = sorted(ids, key=lambda record: (isinstance(ids[record], str), ids[record]))
@@ -210,19 +207,6 @@ class CocoEvaluator:
         except DataError as error:
             raise error.at(self._source.locate(record)) from None
         return objects
-
-
-def _gathered(mine: _Entries) -> _Entries:
-    if jax.process_count() == 1:
-        return mine
-    data = np.frombuffer(msgspec.msgpack.encode(mine), np.uint8)
-    with jax.transfer_guard("allow"):
-        sizes = multihost_utils.process_allgather(np.int32(len(data)))
-        parts = multihost_utils.process_allgather(np.pad(data, (0, sizes.max() - len(data))))
-    gathered: _Entries = {}
-    for part, size in zip(parts, sizes, strict=True):
-        gathered |= msgspec.msgpack.decode(part[:size].tobytes())
-    return gathered
 
 
 def _check_predictions(
