@@ -10,6 +10,7 @@ from .errors import ConfigError as ConfigError
 from .errors import DataError as DataError
 from .errors import StorageError as StorageError
 from .loading.loader import Loader as Loader
+from .measuring.benchmark import bench as bench
 from .source import Source as Source
 from .sources.conversion import convert as convert
 from .sources.formats.records.tf_example import parse_example as parse_example

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8", NO_GCE_CHECK="true", TPU_SKIP_MDS_QUERY="1")
+os.environ.update(NO_ALBUMENTATIONS_UPDATE="1")
 os.environ.update(AWS_EC2_METADATA_DISABLED="true")
 
 settings.register_profile(

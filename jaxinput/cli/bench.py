@@ -1,17 +1,11 @@
 """`jaxinput bench`."""
 
-import statistics
-from typing import TYPE_CHECKING
+import dataclasses
 
 import click
-import tqdm
 
-from jaxinput import machine
 from jaxinput.cli.config_options import ConfigChoice, batch_size_option, config_options
 from jaxinput.cli.options import Data, data_options
-
-if TYPE_CHECKING:
-    from jaxinput.measuring.profile import Profile
 
 
 @click.command("bench")
@@ -28,28 +22,7 @@ def command(
 
     CONFIG is a preset or a YAML file, and efficientdet_d0 by default. Run it on an otherwise idle machine.
     """
-    from jaxinput.measuring import profile, rates
+    from jaxinput.measuring.benchmark import bench
 
-    loader = config.loader(data, batch_size)
-    floors, speeds = [], []
-    for _ in tqdm.trange(rounds, desc="Timing", unit="round", disable=None, leave=False):
-        with iter(loader) as batches:
-            speeds.append(rates.loader_rate(batches, seconds))
-        floors.append(rates.floor_rate(loader.source, seconds))
-    speed, floor, cores = statistics.median(speeds), statistics.median(floors), machine.usable_cores()
-    scaled = f", scaled up from {rates.MOST_FLOOR_THREADS} threads" * (cores > rates.MOST_FLOOR_THREADS)
-    click.echo(f"{config.name}, {loader.mode}, batch {loader.global_batch_size}, {cores} cores, median of {rounds}")
-    click.echo(f"  jaxinput      {speed:9,.0f} images/s, {speed / floor:.2f} of the floor")
-    click.echo(f"  decode floor  {floor:9,.0f} images/s (read, parse and decode only{scaled})")
-    _print_profile(profile.profile(loader, seconds), target or 1000)
-
-
-def _print_profile(measured: "Profile", target: float) -> None:
-    total = sum(measured.cpu.values())
-    click.echo("\nMilliseconds per image, in one thread:")
-    for stage, seconds in measured.cpu.items():
-        click.echo(f"  {stage:<20}{seconds * 1e3:8.3f} {seconds / total:5.0%}")
-    click.echo(f"  {'waiting for storage':<20}{measured.storage_wait * 1e3:8.3f}")
-    click.echo(f"  {'transfer':<20}{measured.transfer * 1e3:8.3f}")
-    click.echo(f"\nBottleneck: {measured.bottleneck}. {measured.advice}")
-    click.echo(f"{target:,.0f} images/s would need about {measured.cores_for(target)} cores like these.")
+    measured = bench(config.loader(data, batch_size), seconds=seconds, rounds=rounds, target=target or 1000)
+    click.echo(dataclasses.replace(measured, title=f"{config.name},{measured.title.partition(',')[2]}"))

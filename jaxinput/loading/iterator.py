@@ -1,6 +1,7 @@
 """The iterator that a training loop holds."""
 
 import asyncio
+import contextlib
 import json
 import logging
 import os
@@ -132,6 +133,20 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
 
         return asyncio.to_thread(read)
 
+    # Grain's own handler writes a file for each host, and reads them on another number of hosts only for an "elastic"
+    # iterator. To it this is one, with a single shard that host 0 writes and every host reads.
+    shard_options = grain.sharding.NoSharding()
+
+    @property
+    def base_iterator(self) -> Self:
+        return self
+
+    def get_shard_states(self) -> dict[int, dict[str, Any]]:
+        return {0: self.get_state()} if jax.process_index() == 0 else {}
+
+    def set_shard_states(self, states: Mapping[int, Mapping[str, Any]]) -> None:
+        self.set_state(states.get(0, {}))
+
     def start_prefetch(self) -> None:
         """Begins to build batches now, and not at the first `next`."""
         self._check_process()
@@ -223,6 +238,13 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
         events, self._events, self._stream = self._events, None, None
         if events:
             events.stopped(step, status)
+
+
+with contextlib.suppress(ImportError):
+    from grain._src.python.dataset.elastic_iterator import ElasticIterator, ElasticIterDatasetIterator
+
+    ElasticIterator.register(LoaderIterator)
+    ElasticIterDatasetIterator.register(LoaderIterator)
 
 
 class _Events:

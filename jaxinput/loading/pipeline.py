@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from jaxinput import counters
-from jaxinput.errors import DataError, StorageError
-from jaxinput.example import Example
+from jaxinput.errors import ConfigError, DataError, StorageError
+from jaxinput.example import GEOMETRY, Example
 from jaxinput.loading import seeds
 from jaxinput.loading.plan import Plan
 from jaxinput.parallel.threads import ThreadPool
@@ -199,15 +199,20 @@ class Pipeline:
             extra = functools.partial(self._extra, row, thread, number, (*path, transform.name))
             return transform.combine(example, seeds.generator(*labels, *trial), extra)
 
-        if row.probe and not path and transform.name in self._side_by_side:
-            with thread.locking(ONE_AT_A_TIME):
+        if transform.name not in self._side_by_side:
+            return apply()
+        alone = row.probe or not self._side_by_side[transform.name]
+        with thread.locking(ONE_AT_A_TIME) if alone else contextlib.nullcontext():
+            if row.probe and not path:
                 code = getattr(transform, "function", transform)
                 self._side_by_side[transform.name] = check_repeatable(transform.name, code, apply)
-                return apply()
-        if self._side_by_side.get(transform.name, True):
-            return apply()
-        with thread.locking(ONE_AT_A_TIME):
-            return apply()
+            result = apply()
+        if not isinstance(result, Mapping):
+            raise ConfigError(
+                f"The transform {transform.name!r} returned {type(result).__name__}, not the example's dict."
+            )
+        # The built-in transforms' notes survive a user's that drops them.
+        return {GEOMETRY: example[GEOMETRY], **result} if GEOMETRY in example else dict(result)
 
     def _read(self, record: int, row: Row, thread: ThreadState) -> Example:
         if not row.probe:

@@ -20,7 +20,7 @@ class _TimedThreadState(ThreadState):
     def __init__(self) -> None:
         super().__init__()
         self.cpu: dict[str, float] = collections.defaultdict(float)
-        self.read_wall = 0.0
+        self.wall: dict[str, float] = collections.defaultdict(float)
         self.restart()
 
     def restart(self) -> None:
@@ -28,8 +28,7 @@ class _TimedThreadState(ThreadState):
 
     def enter(self, stage: str) -> None:
         self.cpu[self.stage] += time.thread_time() - self._cpu
-        if self.stage == READ:
-            self.read_wall += time.perf_counter() - self._wall
+        self.wall[self.stage] += time.perf_counter() - self._wall
         self.restart()
         self.stage = stage
 
@@ -40,6 +39,7 @@ class Profile:
 
     cpu: dict[str, float]  # By stage, in order.
     storage_wait: float
+    other_waits: dict[str, float]  # Of the transforms that mostly wait, for a lock or a server, say.
     transfer: float  # Placing and finishing, which one thread does for the whole host.
     bottleneck: str
     advice: str
@@ -70,8 +70,11 @@ def profile(loader: Loader, seconds: float) -> Profile:
         if time.perf_counter() - start >= seconds:
             break
     cpu = {stage: total / count for stage, total in thread.cpu.items()}
-    wait = max(thread.read_wall / count - cpu[READ], 0.0)
-    return Profile(cpu, wait, transfer / count, *diagnose(loader, cpu, wait, transfer / count))
+    waits = {stage: max(thread.wall[stage] / count - seconds, 0.0) for stage, seconds in cpu.items()}
+    wait, total = waits.pop(READ), sum(cpu.values())
+    waits = {stage: seconds for stage, seconds in waits.items() if seconds > max(4 * cpu[stage], total / 10)}
+    busy = {stage: seconds + waits.get(stage, 0) for stage, seconds in cpu.items()}
+    return Profile(cpu, wait, waits, transfer / count, *diagnose(loader, busy, wait, transfer / count))
 
 
 def diagnose(loader: Loader, cpu: dict[str, float], wait: float, transfer: float) -> tuple[str, str]:
@@ -96,10 +99,9 @@ def diagnose(loader: Loader, cpu: dict[str, float], wait: float, transfer: float
     if stage == WRITE and any(isinstance(step, Decode) and step.scaled for step in loader.builder.transforms):
         return "decoding, which scaled_decoding moves into the write", "Store smaller pictures, or add cores." + spare
     if stage == WRITE:
-        advice = "It is at its least; add cores." if options.compact else "Set compact=True to write fewer bytes."
-        return "rendering into the batch", advice + spare
+        return "rendering into the batch", "Use a smaller image size, or add cores." + spare
     if any(isinstance(step, Decode) and step.name == stage for step in loader.builder.transforms):
         advice = 'Set cache="decoded", or scaled_decoding=True if the photographs are far larger than the output.'
         return "decoding", advice + spare
-    advice = f"Make it cheaper, or drop it with recipe.remove({stage!r}). If it is plain Python, raise num_workers."
+    advice = f"Make it cheaper, or drop it with recipe.remove({stage!r}). Or move it to where the image is small."
     return f"the transform {stage!r}", advice + spare

@@ -14,7 +14,7 @@ from jaxinput.parallel import parallel_map
 from jaxinput.source import Source
 
 #: Beyond this, one process's threads would measure its GIL.
-MOST_FLOOR_THREADS = 16
+MAX_FLOOR_THREADS = 16
 
 
 def loader_rate(batches: LoaderIterator, seconds: float) -> float:
@@ -41,10 +41,10 @@ def loader_rate(batches: LoaderIterator, seconds: float) -> float:
 def floor_rate(source: Source, seconds: float) -> float:
     """Records per second when each is read, checked and parsed, its image is fully decoded, and nothing else.
 
-    It uses every core. With more than `MOST_FLOOR_THREADS`, the rate on that many is scaled up.
+    It uses every core. With more than `MAX_FLOOR_THREADS`, the rate on that many is scaled up.
     """
     cores = machine.usable_cores()
-    threads = min(cores, MOST_FLOOR_THREADS)
+    threads = min(cores, MAX_FLOOR_THREADS)
     turns, start = itertools.count(), time.perf_counter()
 
     def work(_: int) -> int:

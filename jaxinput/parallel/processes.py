@@ -36,7 +36,11 @@ WORKER_BYTES = 128 << 20
 _MAX_TRIES = 6
 _POLL_SECONDS, _ANSWER_SECONDS = 0.25, 1.0
 # Workers compute with no accelerator, and leave no cores for the threads of numerical libraries.
-_ENVIRONMENT = {"JAX_PLATFORMS": "cpu", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+_ENVIRONMENT = {
+    "JAX_PLATFORMS": "cpu",
+    "NO_ALBUMENTATIONS_UPDATE": "1",  # Or importing it asks the network for a newer release.
+    **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1"),
+}
 
 
 class WorkersDied(RuntimeError, ChildProcessError):

@@ -1,4 +1,5 @@
 from .affine import RandomAffine as RandomAffine
+from .albumentations import Albumentations as Albumentations
 from .audio import FitAudio as FitAudio
 from .audio import ToSpectrogram as ToSpectrogram
 from .base import BatchStep as BatchStep

@@ -36,6 +36,8 @@ class Transform(Settings):
 
     #: Whether a recipe's `Decode` must keep the masks for this step.
     needs_masks: ClassVar[bool] = False
+    #: Whether a built-in transform wraps the user's code, and so is held to the same checks.
+    runs_users_code: ClassVar[bool] = False
     #: Whether it works out something that later geometry would leave behind, so that a loader refuses that.
     makes_targets: ClassVar[bool] = False
     #: Whether those targets still hold after a `Pad`.

@@ -3,10 +3,8 @@
 import dataclasses
 import functools
 import inspect
-import pickle
-import random
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import grain
 import numpy as np
@@ -15,8 +13,6 @@ from jaxinput.errors import ConfigError
 from jaxinput.example import Example, require
 from jaxinput.ops.deferred import Deferred
 from jaxinput.transforms.base import RandomMap, Transform
-
-_TRIALS = 12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +27,8 @@ class Apply(RandomMap):
     _: dataclasses.KW_ONLY
     key: str | None = None
     name: str = ""
+
+    runs_users_code: ClassVar[bool] = True
 
     def validate(self) -> None:
         if isinstance(self.function, type):
@@ -96,26 +94,7 @@ def as_transform(step: Any, **changes: Any) -> Transform:
 
 
 def is_users(step: Transform) -> bool:
-    return isinstance(step, Apply) or not type(step).__module__.startswith("jaxinput.")
-
-
-def check_repeatable(name: str, run: Callable[[int], Example]) -> None:
-    """Refuses a step that gives two results for one input, or that draws from a global generator.
-
-    `run(trial)` applies it with that trial's generator, so that branches which it seldom takes are tried too.
-    """
-    for trial in range(_TRIALS):
-        states, results = [_global_random_state()], []
-        for _ in range(2):
-            results.append(run(trial))
-            states.append(_global_random_state())
-        # Another thread may use the global generators now and then, but hardly during both runs.
-        if states[0] != states[1] != states[2] or not _same(*results):
-            raise ConfigError(
-                f"The step {name!r} is random by itself (through global np.random, say), so hosts that hold the "
-                "same row would silently differ. Give it a second argument `rng` and draw from that: "
-                "rng.integers(n) in place of np.random.randint(n)."
-            )
+    return step.runs_users_code or not type(step).__module__.startswith("jaxinput.")
 
 
 def _without_rng(function: Callable[..., Any], value: Any, rng: np.random.Generator) -> Any:
@@ -141,19 +120,3 @@ def _own(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(_own, value))
     return value.copy() if isinstance(value, np.ndarray) else value
-
-
-def _global_random_state() -> bytes:
-    return pickle.dumps((np.random.get_state(), random.getstate()))
-
-
-def _same(a: Any, b: Any) -> bool:
-    if a is b:
-        return True
-    if isinstance(a, Mapping) and isinstance(b, Mapping):
-        return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
-    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
-        return len(a) == len(b) and all(map(_same, a, b))
-    a, b = np.asarray(a), np.asarray(b)
-    # Arbitrary objects cannot be compared, but cannot reach a batch either.
-    return a.shape == b.shape and a.dtype == b.dtype and (a.dtype == object or a.tobytes() == b.tobytes())

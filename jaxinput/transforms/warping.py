@@ -88,7 +88,7 @@ def warped(example: Example, warp: Warp, *, subject: str = "image", moved: Any =
     if not warp.parts:
         return result
     if geometry.kept:
-        _warn_of_undeclared(example, warp, kinds, in_place=in_place)
+        warn_of_undeclared(example, warp, kinds, in_place=in_place)
     if "masks" in example:
         result["masks"] = move_picture(warp, DeferredMasks.of(example["masks"], warp.size))
     earlier = geometry.warps if geometry.warps and geometry.warps[-1].output_size == warp.size else ()
@@ -147,7 +147,7 @@ def _scale_back(warp: Warp) -> float:
     return math.prod(part.matrix()[2, 2] / math.hypot(*part.matrix()[:2, 0]) for part in resizes)
 
 
-def _warn_of_undeclared(example: Example, warp: Warp, moved: dict[str, fields.Kind], *, in_place: bool) -> None:
+def warn_of_undeclared(example: Example, warp: Warp, moved: dict[str, fields.Kind], *, in_place: bool) -> None:
     geometry, per_instance = geometry_of(example), instance_keys(example)
     for key in matching(geometry.kept, tuple(example)):
         if key in moved or key in geometry.kinds or key in INSTANCE_KEYS or key in ("image", "video"):

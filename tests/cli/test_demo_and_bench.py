@@ -76,7 +76,7 @@ def test_a_failure_is_one_message(data, arguments, message):
         ({"decode": 2.0}, 50.0, 0.1, "storage", "reads_in_flight=70"),
         ({"decode": 2.0}, 0.0, 5.0, "transfer", "compact=True"),
         ({"decode": 2.0}, 0.0, 0.1, "decoding", 'cache="decoded"'),
-        ({"decode": 2.0, "write": 3.0}, 0.0, 0.1, "rendering into the batch", "compact=True"),
+        ({"decode": 2.0, "write": 3.0}, 0.0, 0.1, "rendering into the batch", "smaller image size"),
         ({"decode": 2.0, "flip": 3.0}, 0.0, 0.1, "the transform 'flip'", "recipe.remove('flip')"),
     ],
 )
@@ -100,3 +100,14 @@ def test_a_steps_cpu_time_is_charged_to_it(shapes, monkeypatch):
     measured = profile.profile(jaxinput.Loader(shapes, recipe, global_batch_size=8), 0.01)
     assert {stage: seconds for stage, seconds in measured.cpu.items() if seconds} == {"costly": 0.25}
     assert measured.cores_for(100) == 25
+
+
+def test_bench_from_python_finds_the_users_own_transform():
+    def look_up(example):
+        time.sleep(0.004)
+        return example
+
+    loader = jaxinput.Loader([{"x": x} for x in range(64)], [look_up], global_batch_size=8, num_workers=0)
+    measured = jaxinput.bench(loader, seconds=0.1, rounds=1)
+    assert measured.profile.bottleneck == "the transform 'look_up'"
+    assert measured.rate > 0 and "waiting in look_up" in str(measured)

@@ -18,7 +18,7 @@ import pytest
 from jaxinput import ConfigError, DataError
 from jaxinput.loading.prefetch import stream
 from jaxinput.parallel import messages, parallel_map
-from tests.loading import numbered
+from tests.loading import numbered, soak
 from tests.loading.numbered import Numbers, column, numbers, widen
 from tests.promises import assert_same
 
@@ -276,3 +276,11 @@ def test_killing_the_parent_leaves_no_worker_and_no_shared_memory(tmp_path):
         process.send_signal(signal.SIGKILL)
         assert process.communicate(timeout=60) == ("", "")  # The pipes end when the last worker has.
     assert shared and all(line.endswith("(deleted)") for line in shared)
+
+
+@pytest.mark.skipif((os.cpu_count() or 1) < 2, reason="one core gets no workers by default")
+def test_a_short_soak():
+    rng = random.Random(0)
+    faults = [*soak.FAULTS, *["kill a worker", "stop a worker", "SIGTERM to all"] * 8]
+    rng.shuffle(faults)
+    assert soak.soak(faults, rng) > 80
