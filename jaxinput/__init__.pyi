@@ -13,6 +13,8 @@ from .loading.loader import Loader as Loader
 from .measuring.benchmark import bench as bench
 from .source import Source as Source
 from .sources.conversion import convert as convert
+from .sources.discovery.listing import Listing as Listing
+from .sources.formats import register_format as register_format
 from .sources.formats.records.tf_example import parse_example as parse_example
 from .sources.mixture import mix as mix
 from .sources.opening import open_source as open_source

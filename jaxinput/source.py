@@ -13,6 +13,7 @@ import numpy as np
 from jaxinput import counters
 from jaxinput.errors import DataError
 from jaxinput.example import Example
+from jaxinput.file_usage import FileUsage
 from jaxinput.ops import boxes, codecs
 from jaxinput.parallel import parallel_map
 
@@ -41,6 +42,14 @@ class Source(abc.ABC):
     remote: bool = False
     #: For several datasets end to end: each one's length, and its weight in training.
     mixture: tuple[tuple[int, float], ...] = ()
+    #: What is amiss with the dataset as a whole, as kind and message. `check` reports it.
+    notes: Mapping[str, str] = {}
+    #: How many of the dataset's files are used, and why the others are not; None unless from `open_source`.
+    file_usage: FileUsage | None = None
+    #: Changes whenever one of the files is written, and may when they are copied. None if that is not known.
+    file_stamps: str | None = ""
+    #: For each of the dataset's other splits, a function that opens it.
+    other_splits: Mapping[str, Callable[[], "Source"]] = {}
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -103,6 +112,10 @@ class Source(abc.ABC):
     def known_to_lack(self, field: str) -> bool:
         """Whether the examples lack `field`, for refusing a recipe before the first step."""
         return field not in self.fields
+
+    def unread_labels(self) -> str | None:
+        """Where the dataset has labels that are not read, a message that says so."""
+        return self.notes.get("unread_annotations") or self.notes.get("unread_keys")
 
     def numeric_ids(self) -> np.ndarray | None:
         """int32 [N]: the ids, if all of them read as distinct integers that fit."""

@@ -16,6 +16,9 @@ from jaxinput.progress import progress
 from jaxinput.recipes.base import Mode, Recipe, as_recipe
 from jaxinput.user_source import as_source
 
+# Opening sums these up, and here each record is named.
+_FOUND_BY_RECORD = ("bad_records", "missing_images")
+
 
 def check(
     source: Any,
@@ -39,7 +42,9 @@ def check(
         examine(source, trial, index)
 
     findings = [
-        Finding(severity="warning", kind=kind, message=text) for kind, text in getattr(source, "notes", {}).items()
+        Finding(severity="warning", kind=kind, message=text)
+        for kind, text in source.notes.items()
+        if kind not in _FOUND_BY_RECORD
     ]
     sizes, counts = np.zeros((len(source), 2), np.int32), np.full(len(source), -1, np.int32)
     instances: collections.Counter[int] = collections.Counter()

@@ -102,6 +102,15 @@ def decode_nonzero(data: bytes) -> np.ndarray:
         return (values != 0).view(np.uint8)
 
 
+def decode_values(data: bytes) -> np.ndarray:
+    """Decodes to int32 [H, W]: the grey values or the palette indexes, as they are stored."""
+    with _opened(data) as image:
+        values = np.asarray(image).astype(np.int32)
+    if values.ndim == 3 and (values[..., :3] != values[..., :1]).any():
+        raise DataError("The label map has colours, not one number a pixel. Turn it off with keys={'label_map': None}.")
+    return values if values.ndim == 2 else np.ascontiguousarray(values[..., 0])
+
+
 def has_16_bits(data: bytes) -> bool:
     """Whether the image has 16 bits a channel, of which `decode` keeps the upper 8."""
     if data[:2] == _JPEG:

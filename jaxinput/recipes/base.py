@@ -243,7 +243,8 @@ def require_fields(source: Source, fields: Iterable[str], user: str, way_out: st
     for field in fields:
         if source.known_to_lack(field):
             present = ", ".join(sorted(source.fields))
-            raise ConfigError(f"{user} needs {field!r}, but this dataset has only: {present}. {way_out}")
+            unread = source.unread_labels() if field != "masks" else None
+            raise ConfigError(f"{user} needs {field!r}, but this dataset has only: {present}. {unread or way_out}")
 
 
 def _is_built_in(recipe: Recipe) -> bool:

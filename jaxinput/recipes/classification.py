@@ -11,7 +11,7 @@ import numpy as np
 from jaxinput import transforms as t
 from jaxinput.errors import ConfigError
 from jaxinput.ops import canvases
-from jaxinput.recipes.base import Mode
+from jaxinput.recipes.base import Mode, require_fields
 from jaxinput.recipes.buckets import Buckets
 from jaxinput.recipes.images import ImageRecipe
 from jaxinput.settings import Positive, Size, Threshold, height_width
@@ -68,6 +68,11 @@ class Classification(ImageRecipe):
                 raise ConfigError(f"{name} has no effect with image_size={self.image_size}. It needs {needed}.")
         if self.image_size is not None:
             self._layout().check_canvas(*height_width(self.image_size))
+
+    def check_source(self, source: Source, mode: Mode) -> None:
+        super().check_source(source, mode)
+        if mode != "predict" and not self._edits and source.unread_labels():  # An added transform may label it.
+            require_fields(source, ["label"], type(self).__name__, "")
 
     def make_transforms(self, mode: Mode) -> Iterable[Transform | None]:
         train, any_size = mode == "train", self.image_size is None

@@ -18,6 +18,7 @@ from jaxinput.sources import paths
 from jaxinput.sources.discovery.listing import PathLike
 from jaxinput.sources.formats import converted
 from jaxinput.sources.formats.converted import MANIFEST_NAME, PLAN_NAME, Manifest, Plan
+from jaxinput.sources.formats.records import files, tfrecord
 from jaxinput.sources.formats.records.files import CONVERTED_PREFIX
 from jaxinput.sources.indexing import index_store
 from jaxinput.sources.indexing.cache_files import cache_folder, scratch_file
@@ -70,12 +71,16 @@ def convert(
     storage, folder = Storage(storage_options), paths.normalise(output)
     if overwrite:
         _clear(storage, folder, source)
-    _claim(storage, folder, plan, overwrite)
+    is_in_doubt = _claim(storage, folder, plan, source, overwrite)
 
     present = _names(storage, folder)
     todo = [number for number in range(part[0], plan.num_shards, part[1]) if plan.shard_name(number) not in present]
     _remove_leftovers(storage, folder, {plan.shard_name(number) for number in todo})
     writer = _Writer(source, storage, folder, plan, skip=on_error == "skip")
+    if is_in_doubt:
+        writer.verify(
+            [number for number in range(part[0], plan.num_shards, part[1]) if plan.shard_name(number) in present]
+        )
     writer.write(todo, num_threads or min(machine.usable_cores(), 16))
 
     present = _names(storage, folder)
@@ -101,6 +106,8 @@ def _plan(source: Source, num_shards: int | None) -> Plan:
         source_fingerprint=source.fingerprint,
         source_records=size,
         num_shards=num_shards,
+        fingerprint_version=2,
+        source_stamps=source.file_stamps,
     )
 
 
@@ -111,20 +118,29 @@ def _names(storage: Storage, folder: str, hidden: bool = False) -> set[str]:
     return {found.name for found in storage.listdir(folder, hidden=hidden)} if entry else set()
 
 
-def _claim(storage: Storage, folder: str, plan: Plan, overwrite: bool) -> None:
-    """Writes the plan, or makes sure that the one that is there is the same."""
+def _claim(storage: Storage, folder: str, plan: Plan, source: Source, overwrite: bool) -> bool:
+    """Writes the plan, or makes sure that the one that is there is the same.
+
+    Returns whether the source's files may have changed since then in a way that the fingerprint does not show.
+    """
     names = _names(storage, folder)
     earlier = converted.read_note(storage, folder, PLAN_NAME, Plan)
     if earlier is None:
         if names and not overwrite:
             raise ConfigError(f"{folder} is not empty. Choose another folder, or pass --overwrite.")
         converted.write_note(storage, folder, PLAN_NAME, plan)
-    elif earlier != plan:
-        changed = [name for name in plan.__struct_fields__ if getattr(plan, name) != getattr(earlier, name)]
-        differences = ", ".join(f"{name} was {getattr(earlier, name)!r}" for name in changed)
-        raise ConfigError(
-            f"{folder} holds another conversion: its {differences}. Choose another folder, or pass --overwrite."
+        return False
+    fingerprint = source.fingerprint_v1 if earlier.fingerprint_version == 1 else plan.source_fingerprint
+    facts = {"source_fingerprint": fingerprint, "source_records": plan.source_records, "num_shards": plan.num_shards}
+    if changed := [name for name, value in facts.items() if value not in (None, getattr(earlier, name))]:
+        raise _other_conversion(
+            folder, "its " + ", ".join(f"{name} was {getattr(earlier, name)!r}" for name in changed)
         )
+    return plan.source_stamps is None or plan.source_stamps not in ("", earlier.source_stamps)
+
+
+def _other_conversion(folder: str, difference: str) -> ConfigError:
+    return ConfigError(f"{folder} holds another conversion: {difference}. Choose another folder, or pass --overwrite.")
 
 
 def _clear(storage: Storage, folder: str, source: Source) -> None:
@@ -180,6 +196,18 @@ class _Writer:
                 self._stopped.set()
                 pool.close()
                 pool.join(JOIN_TIMEOUT_SECONDS)
+
+    def verify(self, numbers: list[int]) -> None:
+        """Makes sure that these finished shards hold what would be written now."""
+        for number in progress(numbers, label="Comparing", total=len(numbers), unit=" shards"):
+            shard = self._storage.stat(paths.join(self._folder, self._plan.shard_name(number)))
+            with files.scanning(self._storage, shard) as (_, frames):
+                stored = {frame.checksum for frame in frames}
+            indices = self._indices(number)
+            with contextlib.closing(self._records(indices)) as records:
+                for index, record in zip(indices, records, strict=True):
+                    if record is not None and tfrecord.checksum(record) not in stored:
+                        raise _other_conversion(self._folder, f"{self._source.locate(index)} has changed since")
 
     def _indices(self, number: int) -> range:
         size, count = self._plan.source_records, self._plan.num_shards

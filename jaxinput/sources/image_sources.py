@@ -1,40 +1,52 @@
 """Sources over image files and an index that `Table` made."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
-import hashlib
-from typing import Any
+import os
+from collections.abc import Sequence
+from typing import Any, Self
 
 import numpy as np
 
-from jaxinput.counters import logger
 from jaxinput.errors import MAX_RECORD_BYTES, DataError
 from jaxinput.example import Example
 from jaxinput.ops import boxes
 from jaxinput.progress import progress
-from jaxinput.source import Source
+from jaxinput.source import Source, digest
 from jaxinput.sources import orientation, paths
 from jaxinput.sources.discovery.classes import ClassMap
-from jaxinput.sources.discovery.image_files import Location
-from jaxinput.sources.indexing import index_store
-from jaxinput.sources.indexing.index_store import Index
-from jaxinput.sources.storage import Entry, Storage
+from jaxinput.sources.discovery.listing import Listing, some
+from jaxinput.sources.discovery.pairing import UNKNOWN_SIZE
+from jaxinput.sources.indexing import index_file, index_store
+from jaxinput.sources.indexing.index_file import Index
+from jaxinput.sources.storage import Entry, ListingRefused, Storage
 
 _HEADER_BYTES = 1 << 17
 _ROWS_AT_ONCE = 1 << 20
-_HARMLESS_NOTES = {"repeated_annotation_ids", "images_without_labels"}
+_DECLARED_COLUMNS = (
+    *("ids", "ids.offsets", "id_is_text", "sizes", "starts"),
+    *("boxes", "categories", "is_crowd", "areas", "masks", "mask_spans"),
+)
+# Indexes of earlier releases hold these, which now come from the listing.
+_NOTES_ON_FILES = ("other_files", "images_without_labels", "labels_without_images", "images_without_annotations")
+_CHANGED = "has changed since `jaxinput index` was run. Run it again."
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
 class ImageFiles(Source):
-    """One image file a record. `name` is the dataset's path, and `root` the folder that holds its index."""
+    """One image file a record. `name` is the dataset's path, and `root` the folder that holds its index.
+
+    `files` has each record's image as `paths`, from `root` on, and as `bytes`. In a snapshot it also has
+    `measured_sizes`, and the `label_versions` of the records' annotation files.
+    """
 
     index: Index
+    files: Index
     storage: Storage
     name: str
     root: str
-    location: Location
     classes: ClassMap
     exif: str
     check_sizes: bool = True
@@ -42,20 +54,24 @@ class ImageFiles(Source):
     def __post_init__(self) -> None:
         self.class_names = self.classes.names
         self.category_ids = self.classes.category_ids
-        self.remote = paths.is_remote(self.location.folder)
+        self.remote = paths.is_remote(self.path(0))
         used = self.index.metadata["used"]
         self._pipeline_ids = np.array([self.classes.pipeline_ids.get(key, -1) for key in used], np.int32)
         self._has_bad_classes = bool((self._pipeline_ids < 0).any())
-        #: What is amiss with the dataset as a whole, as kind and message, for `jaxinput check`.
-        self.notes: dict[str, str] = self.index.metadata["notes"]
-        for kind in sorted(self.notes.keys() - _HARMLESS_NOTES):
-            logger.warning("%s: %s", self.name, self.notes[kind])
-        if len(bad := self._bad_records()):
-            try:
-                self._check_record(int(bad[0]))
-            except DataError as error:
-                error.at(self.locate(int(bad[0])))
-                logger.warning("%s (Bad records in all: %d. `jaxinput check` lists them.)", error, len(bad))
+
+    @classmethod
+    def of(cls, listing: Listing, index: Index, pictures: Sequence[Entry], *, root: str, **fields: Any) -> Self:
+        """The source whose records have these `pictures`. It claims them, and notes what is amiss."""
+        names = [paths.relative(entry.path, root) for entry in pictures]
+        columns = {**index_file.pack("paths", names), "bytes": np.array([entry.size for entry in pictures], np.int64)}
+        files = index_store.share("files-1", [root, index.fingerprint, paths.parent(names[0])], columns)
+        source = cls(index=index, files=files, storage=listing.storage, root=root, **fields)
+        listing.claim(entry for entry in pictures if entry.size != UNKNOWN_SIZE)
+        for kind, message in index.metadata["notes"].items():
+            if kind not in _NOTES_ON_FILES:
+                listing.note(kind, message)
+        source._note_faults(listing, names)
+        return source
 
     def __len__(self) -> int:
         return len(self.index["sizes"])
@@ -70,12 +86,17 @@ class ImageFiles(Source):
     def locate(self, index: int) -> str:
         origin = self.index.text("origins", index)
         file = paths.join(self.root, origin) if origin else self.name
-        return f"{file}, record {index} (id {self.read_id(index)!r}, {self._path(index)})"
+        return f"{file}, record {index} (id {self.read_id(index)!r}, {self.path(index)})"
 
-    @property
+    def path(self, index: int) -> str:
+        return paths.join(self.root, self.files.text("paths", index))
+
+    @functools.cached_property
     def fingerprint(self) -> str:
-        facts = (self.index.fingerprint, self._pipeline_ids.tolist(), self.exif, self.check_sizes)
-        return hashlib.sha256(repr(facts).encode()).hexdigest()[:20]
+        classes = self._pipeline_ids.tolist(), sorted(self.class_names.items())
+        unreadable = index_file.checksum([self._bad_records().astype(np.int64).tobytes()])
+        facts = self.index.checksums(*_DECLARED_COLUMNS), self.files.checksums("bytes"), unreadable
+        return digest(facts, classes, self.exif, self.check_sizes)
 
     @property
     def fingerprint_v1(self) -> None:
@@ -85,6 +106,8 @@ class ImageFiles(Source):
         return self.index["numeric_ids"] if "numeric_ids" in self.index else None  # noqa: SIM401
 
     def image_sizes(self) -> np.ndarray:
+        if "measured_sizes" in self.files:
+            return self.files["measured_sizes"].copy()
         sizes = self.index["sizes"].copy()
         trusted = sizes.all(axis=1) & (self.check_sizes and self.exif == "auto")
         if len(unknown := np.flatnonzero(~trusted)):
@@ -98,8 +121,7 @@ class ImageFiles(Source):
 
     def _read_image(self, index: int) -> tuple[Example, int, int]:
         """The example's image, and its upright height and width."""
-        self._check_record(index)
-        data = self.storage.read(self._path(index), limit=MAX_RECORD_BYTES)
+        data = self._read_checked(index)
         height, width = self.index["sizes"][index].tolist()
         turn, size = orientation.orient(data, exif=self.exif, loose=True, annotated=(height, width))
         overridden = self.exif != "auto" and size == (width, height)
@@ -110,6 +132,37 @@ class ImageFiles(Source):
                 "annotated size is wrong, correct it or pass check_sizes=False."
             )
         return ({"image": data} if turn == 1 else {"image": data, "orientation": turn}), *size
+
+    def _read_checked(self, index: int) -> bytes:
+        is_snapshot = "label_versions" in self.files
+        origin = self.index.text("origins", index) if is_snapshot else ""
+        if origin and version_of(paths.join(self.root, origin)) != self.files["label_versions"][index]:
+            raise DataError(f"The annotation file {_CHANGED}")
+        self._check_record(index)
+        data = self.storage.read(self.path(index), limit=MAX_RECORD_BYTES)
+        if is_snapshot and len(data) != self.files["bytes"][index]:
+            raise DataError(f"The image {_CHANGED}")
+        return data
+
+    def _note_faults(self, listing: Listing, names: Sequence[str]) -> None:
+        bad = self._bad_records()
+        if len(bad):
+            try:
+                self._check_record(int(bad[0]))
+            except DataError as error:
+                error.at(self.locate(int(bad[0])))
+                listing.note("bad_records", f"{error} (Bad records in all: {len(bad)}. `jaxinput check` lists them.)")
+        absent = self.files["bytes"] == 0 if listing.refused else self.files["bytes"] <= 0
+        absent[bad] = False
+        if lost := [listing.relative(self.path(record)) for record in np.flatnonzero(absent)[:11].tolist()]:
+            listing.note(
+                "missing_images",
+                f"Images are missing or empty ({absent.sum():,}: {some(lost)}). Restore them, or pass over their "
+                "records with on_error='skip'.",
+            )
+        if len(set(names)) < len(names):
+            shared = [name for name, count in collections.Counter(names).items() if count > 1 and name != "."]
+            listing.note("shared_images", f"Images belong to several records each ({len(shared):,}: {some(shared)}).")
 
     def _check_record(self, index: int) -> None:
         if len(self.index["problems"]) and (problem := self.index.text("problems", index)):
@@ -124,9 +177,6 @@ class ImageFiles(Source):
             bad[self._owners()[self._pipeline_ids[self.index["categories"]] < 0]] = True
         return np.flatnonzero(bad)
 
-    def _path(self, index: int) -> str:
-        return self.location.path(self.index.text(self.location.column, index))
-
     def _rows(self, index: int) -> slice:
         return slice(*self.index["starts"][index : index + 2].tolist())
 
@@ -135,14 +185,14 @@ class ImageFiles(Source):
 
     def _measured(self, records: list[int]) -> np.ndarray:
         """The records' sizes from their files' headers, kept in an index of their own."""
-        files = [self._path(record) for record in records]
+        files = [self.path(record) for record in records]
         listed: dict[str, Entry] = {}
         for folder in set(map(paths.parent, files)):
-            with contextlib.suppress(DataError):
+            with contextlib.suppress(DataError, ListingRefused):
                 listed.update((entry.path, entry) for entry in self.storage.listdir(folder))
 
         def build() -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-            sizes = self.storage.map(self._measure, records, near=self.location.folder)
+            sizes = self.storage.map(self._measure, records, near=files[0])
             shown = progress(sizes, label="Reading image sizes", total=len(records))
             return {"sizes": np.array(list(shown), np.int32)}, {}
 
@@ -156,7 +206,7 @@ class ImageFiles(Source):
         )["sizes"]
 
     def _measure(self, index: int) -> tuple[int, int]:
-        path, annotated = self._path(index), tuple(self.index["sizes"][index].tolist())
+        path, annotated = self.path(index), tuple(self.index["sizes"][index].tolist())
         orient = functools.partial(orientation.orient, exif=self.exif, loose=True, annotated=annotated)
         with contextlib.suppress(DataError):
             head = self.storage.read_range(path, 0, _HEADER_BYTES)
@@ -165,6 +215,24 @@ class ImageFiles(Source):
         with contextlib.suppress(DataError):
             return orient(self.storage.read(path, limit=MAX_RECORD_BYTES))[1]
         return 0, 0
+
+
+class LabelledImages(ImageFiles):
+    """Images with one class each, or with none. The index holds an image's class as its one instance."""
+
+    def read(self, index: int) -> Example:
+        example = self._read_image(index)[0]
+        if len(self._pipeline_ids):
+            labels = self._pipeline_ids.take(self.index["categories"][self._rows(index)])
+            example["label"] = labels[0] if len(labels) else np.int32(-1)
+        return example
+
+    @functools.cached_property
+    def fields(self) -> frozenset[str]:
+        return frozenset(["image", "label"] if len(self._pipeline_ids) else ["image"])
+
+    def instance_counts(self) -> np.ndarray:
+        return np.zeros(len(self), np.int32)
 
 
 class AnnotatedImages(ImageFiles):
@@ -210,3 +278,32 @@ class AnnotatedImages(ImageFiles):
     def _box_frames(self) -> np.ndarray:
         """[N, 2]: the height and width of each image, in the unit of its stored boxes."""
         return self.image_sizes()
+
+
+class FractionImages(AnnotatedImages):
+    """The index holds boxes, areas and polygons (as float64 x, y pairs) in fractions of the image."""
+
+    def _instances(self, index: int, height: int, width: int) -> Example:
+        example = super()._instances(index, height, width)
+        example["areas"] *= height * width
+        if "masks" in example:
+            example["masks"] = [
+                mask and [(np.frombuffer(mask).reshape(-1, 2) * (width, height)).ravel().tolist()]
+                for mask in example["masks"]
+            ]
+        return example
+
+    def _fractions(self, stored: np.ndarray, height: int, width: int) -> np.ndarray:
+        return stored
+
+    def _box_frames(self) -> np.ndarray:
+        return np.ones((len(self), 2), np.int32)
+
+
+def version_of(path: str) -> int:
+    """A number that changes when a local file is written, and not when it is moved or its permissions change."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return 0
+    return (status.st_mtime_ns * 31 + status.st_size) % 2**63

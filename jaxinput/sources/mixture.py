@@ -13,6 +13,7 @@ from jaxinput.errors import ConfigError, DataError
 from jaxinput.example import Example
 from jaxinput.settings import convert
 from jaxinput.source import Source
+from jaxinput.sources.discovery.classes import merged
 from jaxinput.user_source import as_source
 
 T = TypeVar("T")
@@ -64,6 +65,11 @@ class Mixture(Source):
         self._starts = [0, *itertools.accumulate(map(len, sources))]
         self._class_key = next((key for key in ("classes", "label") if key in self.fields), None)
         self.class_names, self.class_maps = _merged_classes([source.class_names for source in sources])
+        for number, source in enumerate(sources):
+            notes = {kind: f"Dataset {number}: {message}" for kind, message in source.notes.items()}
+            self.notes = {**self.notes, **{kind: f"{self.notes.get(kind, '')} {notes[kind]}".strip() for kind in notes}}
+        stamps = [source.file_stamps for source in sources]
+        self.file_stamps = None if None in stamps else "".join(map(str, stamps))
         self.keypoint_names = _agreed([source.keypoint_names for source in sources])
         self.flip_idx = _agreed([source.flip_idx for source in sources])
 
@@ -152,13 +158,13 @@ class Mixture(Source):
     def _renumbered(self, dataset: int, classes: Any) -> np.ndarray:
         own, ids = np.asarray(classes), self.class_maps[dataset]
         try:
-            merged = [-1 if value == -1 else ids[value] for value in own.ravel().tolist()]
+            numbers = [-1 if value == -1 else ids[value] for value in own.ravel().tolist()]
         except KeyError as error:
             raise DataError(
                 f"The class {error} has no name, so it cannot be merged with the other datasets' classes. Add it to "
                 "the dataset's class_names."
             ) from None
-        return np.array(merged, np.int32).reshape(own.shape)
+        return np.array(numbers, np.int32).reshape(own.shape)
 
 
 def _checked_weights(weights: Any, sources: Sequence[Source]) -> tuple[float, ...]:
@@ -198,7 +204,6 @@ def _shared_fields(sources: Sequence[Source]) -> frozenset[str]:
 
 
 def _merged_classes(lists: Sequence[Mapping[int, str]]) -> tuple[dict[int, str], list[dict[int, int]]]:
-    """The first dataset keeps its ids, and each new name takes the next id above all so far."""
     if any(lists) and not all(lists):
         unnamed = next(number for number, names in enumerate(lists) if not names)
         raise ConfigError(
@@ -207,18 +212,4 @@ def _merged_classes(lists: Sequence[Mapping[int, str]]) -> tuple[dict[int, str],
         )
     if not all(isinstance(names, Mapping) for names in lists):
         raise ConfigError("A source's `class_names` must be a mapping of id to name, such as {1: 'cat', 2: 'dog'}.")
-    merged, maps, top = dict(lists[0]), [], max(lists[0], default=0)
-    for names in lists:
-        # A list may repeat a name (ImageNet has two cranes): the n-th of one dataset is the n-th of another.
-        free: dict[str, list[int]] = {}
-        for number, name in sorted(merged.items()):
-            free.setdefault(name, []).append(number)
-        ids = {}
-        for number, name in sorted(names.items()):
-            if free.get(name):
-                ids[number] = free[name].pop(0)
-            else:
-                ids[number] = top = top + 1
-                merged[top] = name
-        maps.append(ids)
-    return merged, maps
+    return merged(lists)

@@ -1,39 +1,26 @@
-"""`open_source`: finds out which format the data is in, and hands it to that format's module.
-
-A format is a module of this package with two functions, and a place in `_FORMATS`:
-
-`recognises(target: Target) -> bool`
-    Whether the data is of this format, judged by content (`target.files(depth)`, `target.head(entry)`). It is
-    asked about other formats' data too, so it is quick, imports no optional package and does not raise.
-`open(target: Target, *, split=None, images=None, ...) -> Source`
-    Its keyword-only parameters are the format's options, and only those that the user gave are passed, so
-    leave out what does not apply. With `format=` it is called without `recognises`, and must then say what is
-    missing.
-"""
+"""`open_source`: lists the data, hands it to the format that recognises it, and reports the files that are left."""
 
 import difflib
-import importlib
+import functools
 import inspect
 from collections.abc import Callable, Mapping
-from types import ModuleType
 from typing import Any
 
+from jaxinput.counters import logger
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.source import Source
-from jaxinput.sources.discovery.listing import PathLike, Target
+from jaxinput.sources import formats
+from jaxinput.sources.discovery import leftovers, signatures, splits
+from jaxinput.sources.discovery.listing import ANY_DEPTH, NEAR, Listing, PathLike, spread
 from jaxinput.sources.formats.tfds import reader as tfds
+from jaxinput.sources.indexing import index_store, snapshot
 from jaxinput.sources.storage import Storage
+from jaxinput.user_source import as_source
 
-# The first row with a match wins: a TFDS folder also holds records, and a COCO folder also holds images. Two
-# matches in one row are a real ambiguity.
-_FORMATS = (
-    ("converted", "tfds"),
-    ("records", "coco", "voc", "yolo"),
-    ("hdf5", "wav"),
-    ("folder",),
-)
-_NAMES = [name for row in _FORMATS for name in row]
-_ALIASES = {"tfrecord": "records", "array_record": "records", "arrayrecord": "records", "lvis": "coco"}
+#: The notes that only `check` shows.
+_QUIET_NOTES = {"repeated_annotation_ids", "other_keys"}
+# The formats in so many rows are looked for at any depth, before those that have no annotation files.
+_ANNOTATED_ROWS = 2
 
 
 def open_source(
@@ -43,6 +30,7 @@ def open_source(
     images: PathLike | None = None,
     split: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    encoding: str | None = None,
     **options: Any,
 ) -> Source:
     """Opens a dataset for random access.
@@ -53,56 +41,78 @@ def open_source(
         format: The format's name, needed only where the content fits several.
         images: The folder of the images that an annotation file names, if it is not in a usual place.
         split: Which split of a dataset that has several. TFDS also takes expressions, such as "train[:10%]".
+        encoding: The code page of the text files that are not in Unicode. By default it is guessed, with a warning.
         storage_options: Passed to the fsspec file system of a URL.
         **options: The format's own, such as `class_names`, `class_offset` and `exif`.
     """
     options.update({key: value for key, value in (("images", images), ("split", split)) if value is not None})
+    arguments = {"format": format, "encoding": encoding, **options}
     storage = Storage(storage_options)
-    name = None if format is None else _known(format)
+    name = None if format is None else formats.known(format)
     if tfds.is_data_source(path):
         if split is not None:
             raise ConfigError("A tfds.data_source has its split already. Leave split= out.")
-        target, options["split"] = tfds.target_of(path, storage)
+        path, options["split"] = tfds.folder_and_split(path)
     elif name in (None, "tfds"):
-        target = Target(tfds.locate(path, options.pop("data_dir", None), storage), storage)
-    else:
-        target = Target(path, storage)
-    name = name or _recognise(target)
-    return _call(_module(name).open, name, options, target)
+        path = tfds.locate(path, options.pop("data_dir", None), storage)
+    listing = Listing(path, storage, encoding)
+    source = None if index_store.is_publishing() else snapshot.reopen(listing, arguments)
+    if source is None:
+        source = _open(listing, name, options)
+        if index_store.is_publishing():
+            snapshot.store(listing, arguments, source)
+    again = {"path": [entry.path for entry in listing.entries], "storage_options": storage_options, **arguments}
+    again.pop("data_dir", None)
+    source.other_splits = {
+        name: functools.partial(open_source, **{**again, **changes}) for name, changes in listing.other_splits.items()
+    }
+    for kind, message in source.notes.items():
+        if kind not in _QUIET_NOTES:
+            logger.warning("%s", message if kind == "bad_records" else f"{listing.name}: {message}")
+    return source
 
 
-def _known(format: str) -> str:
-    name = str(format).lower().replace("-", "_")
-    name = _ALIASES.get(name, name)
-    if name not in _NAMES:
-        raise ConfigError(f"Unknown format {format!r}. The formats are: {', '.join(_NAMES)}.")
-    return name
+def _open(listing: Listing, name: str | None, options: Mapping[str, Any]) -> Source:
+    listing.format_given = name is not None
+    if name is None:
+        name = _recognise(listing)
+    elif listing.folder and not formats.get(name).recognises(listing):
+        listing.reach = ANY_DEPTH
+    source = as_source(_call(formats.get(name).open, name, options, listing))
+    for kind, message in source.notes.items():
+        listing.note(kind, message)
+    splits.offer_counterparts(listing)
+    source.file_usage = leftovers.account(listing)
+    source.notes, source.file_stamps = listing.notes, f"{listing.stamps:08x}"
+    return source
 
 
-def _module(name: str) -> ModuleType:
-    module = importlib.import_module(f"jaxinput.sources.formats.{name}")
-    return importlib.import_module(f"{module.__name__}.reader") if hasattr(module, "__path__") else module
+def _recognise(listing: Listing) -> str:
+    rows = formats.rows()
+    for reach, asked in ((NEAR, rows[:_ANNOTATED_ROWS]), (ANY_DEPTH, rows)):
+        listing.reach = reach
+        for row in asked:
+            matches = [name for name in row if formats.get(name).recognises(listing)]
+            if len(matches) == 1:
+                return matches[0]
+            if matches:
+                choices = " or ".join(f"format={name!r}" for name in matches)
+                raise DataError(f"This holds data in several formats. Pass {choices}, or name the files.", listing.name)
+    raise DataError(_why_unknown(listing), listing.name)
 
 
-def _recognise(target: Target) -> str:
-    for row in _FORMATS:
-        matches = [name for name in row if _module(name).recognises(target)]
-        if len(matches) == 1:
-            return matches[0]
-        if matches:
-            choices = " or ".join(f"format={name!r}" for name in matches)
-            raise DataError(f"This holds data in several formats. Pass {choices}, or name the files.", target.name)
-    files = target.files(depth=3)
-    if not any(entry.size for entry in files):
-        raise DataError("This is empty. Check the path, and that the copy or download finished.", target.name)
-    raise DataError(
-        f"This is in no format that jaxinput recognises ({', '.join(_NAMES)}); {files[0].name} starts with "
-        f"{target.head(files[0])[:16]!r}. Unpack it if it is an archive, or pass format= to learn more.",
-        target.name,
-    )
+def _why_unknown(listing: Listing) -> str:
+    files = [entry for entry in listing.files() if entry.size]
+    if not files:
+        return "This is empty. Check the path, and that the copy or download finished."
+    unknown = f"This is in no format that jaxinput recognises ({', '.join(formats.names())})"
+    for file in spread(files, 32):
+        if (reason := signatures.reason_for(listing, file)).advice:
+            return f"{unknown}. {reason.text}, such as {file.name}, are not read. {reason.advice}"
+    return f"{unknown}; {files[0].name} starts with {listing.head(files[0])[:16]!r}. Pass format= to learn more."
 
 
-def _call(function: Callable[..., Source], format: str, options: Mapping[str, Any], target: Target) -> Source:
+def _call(function: Callable[..., Source], format: str, options: Mapping[str, Any], listing: Listing) -> Source:
     parameters = inspect.signature(function).parameters.values()
     known = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
     for key in options:
@@ -110,4 +120,4 @@ def _call(function: Callable[..., Source], format: str, options: Mapping[str, An
             close = difflib.get_close_matches(key, known, n=1)
             advice = f"Did you mean {close[0]!r}?" if close else f"Its options are: {', '.join(known) or 'none'}."
             raise ConfigError(f"The {format} format has no option {key!r}. {advice}")
-    return function(target, **options)
+    return function(listing, **options)

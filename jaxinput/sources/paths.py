@@ -71,3 +71,18 @@ def common_folder(paths: Iterable[str]) -> str:
 def is_hidden(name: str) -> bool:
     """Whether a name is hidden, or is the clutter that file managers and archivers leave."""
     return name.startswith(".") or name in _CLUTTER
+
+
+def suffix(name: str) -> str:
+    """The extension with its dot, in lower case; "" if there is none."""
+    return name[len(stem(name)) :].lower()
+
+
+def stem(name: str) -> str:
+    """A name or a path without its extension."""
+    dot = name.rfind(".")
+    return name[:dot] if dot > name.rfind("/") + 1 else name
+
+
+def is_inside(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")

@@ -185,10 +185,12 @@ def test_the_image_folder_is_found(tmp_path, annotations, file_name, path):
     assert open_source(folder)[0]["image"] == open_source(folder / annotations)[0]["image"] == picture()
 
 
-def test_the_usual_image_folder_is_found_without_listing_it(tmp_path, monkeypatch):
-    write(tmp_path, {"annotations/instances_train.json": coco(), "images/a.jpg": picture()})
-    monkeypatch.delattr(Storage, "listdir")
-    assert open_source(tmp_path / "annotations/instances_train.json")[0]["image"] == picture()
+def test_the_images_of_other_splits_are_not_listed(tmp_path, monkeypatch):
+    write(tmp_path, {"annotations/instances_val.json": coco(), "val/a.jpg": picture(), "train/a.jpg": picture()})
+    listed, listdir = [], Storage.listdir
+    monkeypatch.setattr(Storage, "listdir", lambda self, folder: listed.append(folder) or listdir(self, folder))
+    assert open_source(tmp_path / "annotations/instances_val.json")[0]["image"] == picture()
+    assert listed.count(str(tmp_path / "val")) == 1 and str(tmp_path / "train") not in listed
 
 
 def test_an_unclear_image_folder_is_asked_for(tmp_path):
@@ -270,11 +272,15 @@ def test_a_bad_entry_spoils_only_its_record_and_is_announced(tmp_path, caplog, i
         ('{"images": [{"id": 1,, "file_name": "a.jpg"}]}', "not valid JSON.*a.jpg|not valid JSON.*file_name"),
         ('{"images": {"id": 1}}', "Expected `array"),
         ('{"images": ' + "[" * 100_000 + "]" * 100_000 + "}", "expected form"),
-        ([annotation(score=0.5)], "not a JSON object"),
-        ({"shapes": []}, "no 'images'.*'shapes'"),
+        ([annotation(score=0.5)], "Annotations in JSON"),
+        ([1], "no format"),
+        ([], "not a JSON object"),
+        ({"shapes": []}, "labelme"),
+        ({"frames": []}, "no 'images'.*'frames'"),
         (coco([], []), "lists no images"),
         (coco(annotations=[annotation("a")]), "not among the images"),
-        (coco(annotations=[{"image_id": 1, "caption": "A cat."}]), "No annotation is that of an object"),
+        (coco(annotations=[{"image_id": 1, "caption": "A cat."}]), "holds captions"),
+        (coco(annotations=[{"image_id": 1}]), "No annotation is that of an object"),
         ({**coco(), "categories": [{"id": 1, "name": "a"}, {"id": 1, "name": "b"}]}, "both have the id 1"),
     ],
     ids=lambda value: str(value)[:20],
@@ -335,4 +341,4 @@ def test_a_worker_is_sent_no_more_for_many_annotations_than_for_few(tmp_path):
         content = coco([image(n) for n in range(count)], [annotation(n, id=n) for n in range(count)])
         return len(pickle.dumps(open_source(write_coco(tmp_path / f"{count:05}", content))))
 
-    assert sent(10_000) == sent(1)
+    assert sent(10_000) - sent(100) < 16  # Only counts in messages grow.

@@ -20,7 +20,9 @@ def test_subfolders_are_classes(tmp_path):
     assert source.class_names == {0: "cat", 1: "dog"} and source.fields == {"image", "label"}
     assert labelled(source) == {"cat/deep/b.jpg": 0, "dog/a.jpg": 1, "loose.jpg": -1}
     assert [part.tolist() for part in source.instance_classes()] == [[0, 1], [0, 1]]
-    assert "dog/notes.txt" in source.notes["other_files"] and "loose.jpg" in source.notes["images_without_class"]
+    assert (
+        source.file_usage.left[0].examples == ["dog/notes.txt"] and "loose.jpg" in source.notes["images_without_class"]
+    )
 
 
 def test_numbers_sort_as_numbers(tmp_path):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxinput import DataError
-from jaxinput.sources.indexing import index_store
+from jaxinput.sources.indexing import index_file, index_store
 from jaxinput.sources.indexing.cache_files import cache_folder
 from jaxinput.sources.storage import Storage
 from tests.sources.records import flip_byte, write_later
@@ -27,7 +27,7 @@ class Dataset:
     def build(self):
         self.builds += 1
         words = (self.folder / "words").read_text().split()
-        return {**index_store.pack("words", words), "table": np.ones((50_000, 2), np.float32)}, {"n": len(words)}
+        return {**index_file.pack("words", words), "table": np.ones((50_000, 2), np.float32)}, {"n": len(words)}
 
     def load(self, **options):
         storage, root = Storage(), str(self.folder)

@@ -65,7 +65,7 @@ def test_classes_and_boxes_are_those_that_the_records_spell_out(foreign, name, o
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("tfrecord/vott", {}, "the splits train, val"),
+        ("tfrecord/vott", {}, "splits: 'train', 'val'"),
         ("tfrecord/vott", {"split": "val"}, "records count classes from 0.*class_offset=1"),
         ("tfrecord/datumaro", {"split": "train"}, "class id 0.*class_offset=1"),
         ("tfds/mnist", {"split": "train"}, "lacks 1 of its 1 files"),

@@ -172,9 +172,9 @@ def test_folders_patterns_lists_and_splits(tmp_path):
     assert ids(open_source(tmp_path, split="validation")) == [102]
     assert ids(open_source(f"{tmp_path}/train*")) == ids(open_source(f"{tmp_path}/train@2")) == [100, 101]
     assert ids(open_source([b, a])) == [101, 100]
-    with pytest.raises(DataError, match=r"the splits train, val. Pass split="):
+    with pytest.raises(DataError, match=r"splits: 'train', 'val'. Pass one"):
         open_source(tmp_path)
-    with pytest.raises(ConfigError, match=r"'test'. The splits are: train, val"):
+    with pytest.raises(ConfigError, match=r"'test'. It has: 'train', 'val'"):
         open_source(tmp_path, split="test")
     a.unlink()
     with pytest.raises(DataError, match=r"only 1 of 2 shards, without .*train-00000-of-00002"):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from jaxinput import DataError, open_source
 from jaxinput.errors import ConfigError
-from jaxinput.sources.formats.tfds import tfds_splits
+from jaxinput.sources.formats.tfds import split_expressions
 from tests.sources.records import assert_same_example, picture, write_array_record, write_tfrecord
 
 BOXES = [0.0, 0.0, 0.5, 0.5, 0.25, 0.5, 1.0, 1.0]
@@ -180,10 +180,10 @@ def test_split_expressions_agree_with_tfds(tfds, lengths, unit, data):
     (theirs,) = tfds.core.splits.AbstractSplit.from_spec(expression).to_absolute(infos)
     expected = range(sum(lengths))[theirs.from_ : theirs.to]
     if expected:
-        assert tfds_splits.select(expression, {"train": lengths}) == [("train", expected.start, expected.stop)]
+        assert split_expressions.select(expression, {"train": lengths}) == [("train", expected.start, expected.stop)]
     else:
         with pytest.raises(ConfigError, match="no records"):
-            tfds_splits.select(expression, {"train": lengths})
+            split_expressions.select(expression, {"train": lengths})
 
 
 def test_a_dataset_that_tfds_wrote_gives_what_tfds_reads(tfds, tmp_path):

@@ -112,7 +112,7 @@ def test_what_is_left_out_is_said(tmp_path, caplog):
     write(tmp_path / "cat/1.wav"), write(tmp_path / "2.wav"), write(tmp_path / "3.flac", format="FLAC")
     assert "label" not in open_source(tmp_path)[0]
     assert "2.wav is in no folder of a class" in caplog.text
-    assert "not WAV are left out (1, such as" in caplog.text
+    assert "not WAV are left out (1: '3.flac')" in caplog.text
 
 
 def test_the_fingerprint_survives_a_move_but_not_another_file(tmp_path):

@@ -86,7 +86,7 @@ def test_keypoints_are_not_taken_for_polygons(tmp_path):
 def test_unmatched_files_are_noted(tmp_path):
     source = open_source(write(tmp_path, {**NESTED, "images/train/b.jpg": picture(), "labels/train/c.txt": BOX}))
     assert source.instance_counts().tolist() == [1, 0]
-    assert "'b.jpg'" in source.notes["images_without_labels"] and "'c.txt'" in source.notes["labels_without_images"]
+    assert "b.jpg'" in source.notes["images_without_labels"] and "c.txt'" in source.notes["unread_annotations"]
 
 
 @pytest.mark.parametrize(

@@ -1,198 +1,187 @@
-"""Finds image files: which of a folder's files are images, and where the ones that a dataset names lie."""
+"""Which files are images, and where the images are that go with a folder of annotation files."""
 
-import itertools
-import posixpath
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from jaxinput.errors import DataError
+from jaxinput.ops import codecs
 from jaxinput.sources import paths
-from jaxinput.sources.discovery import splits
-from jaxinput.sources.discovery.listing import PathLike, Target
-from jaxinput.sources.indexing.index_store import Index
+from jaxinput.sources.discovery import pairing
+from jaxinput.sources.discovery.listing import Listing, PathLike
+from jaxinput.sources.indexing import index_store
 from jaxinput.sources.storage import Entry
 
-#: The names that tools give to a folder of images, in lower case.
+#: The names that tools give to a folder of images, and to one of annotations, in lower case.
 IMAGE_FOLDERS = ("images", "jpegimages", "imgs", "img", "image", "data")
-
-_LABEL_FOLDERS = ("annotations", "annotation", "annots", "labels", "label", "xml", "xmls")
-_IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"}
-_TEXT_SUFFIXES = {".txt", ".xml", ".json", ".yaml", ".yml", ".csv", ".md", ".names"}
-_IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*", re.DOTALL)
-_PASS_IMAGES = "Pass their folder as images= (--images on the command line)."
-_SAMPLES = 32
-_DEEPEST_TAIL = 4
-
-
-class Location(NamedTuple):
-    """Turns a name from the index's `column` into a path: its last `tail` parts (0: all), under `folder`."""
-
-    folder: str
-    column: str = "files"
-    tail: int = 0
-
-    def path(self, name: str) -> str:
-        return paths.join(self.folder, "/".join(name.split("/")[-self.tail :]) if self.tail else name)
-
-
-def suffix(name: str) -> str:
-    return posixpath.splitext(name)[1].lower()
-
-
-def stem(name: str) -> str:
-    return posixpath.splitext(name)[0]
-
-
-def portable(name: str) -> str:
-    """An annotated path with forward slashes. Of a URL only the path stays: nothing is fetched."""
-    name = name.replace("\\", "/")
-    if "://" in name:
-        name = name.rpartition("://")[2].partition("?")[0]
-    if len(name) > 60 and (len(name) > 900 or max(len(part.encode()) for part in name.split("/")) > 255):
-        raise DataError(f"The name {name[:60]!r}... is too long to be that of a file. Correct it.")
-    return name
-
-
-def is_image(target: Target, entry: Entry) -> bool:
-    """By the suffix where that is a known one, so that a damaged image is reported and not left out."""
-    kind = suffix(entry.name)
-    if entry.is_dir or kind in _TEXT_SUFFIXES:
-        return False
-    if kind in _IMAGE_SUFFIXES:
-        return True
-    return entry.size > 0 and _IMAGE_START.match(target.storage.read_range(entry.path, 0, 12)) is not None
-
-
-def subfolders(target: Target, folder: str) -> dict[str, str]:
-    """The name and the path of each folder in `folder`."""
-    return {entry.name: entry.path for entry in target.listdir(folder) if entry.is_dir}
-
-
-def by_folder(files: Iterable[Entry]) -> dict[str, list[Entry]]:
-    folders: dict[str, list[Entry]] = {}
-    for file in files:
-        folders.setdefault(paths.parent(file.path), []).append(file)
-    return folders
-
-
-def files_under(target: Target, folder: str) -> list[Entry]:
-    """The files at any depth. The top two levels come from the listings that `target` remembers."""
-    files = []
-    for entry in target.listdir(folder):
-        inside = target.listdir(entry.path) if entry.is_dir else [entry]
-        files += target.storage.walk(entry.path) if any(item.is_dir for item in inside) else inside
-    return files
-
-
-def mirrors(target: Target, folder: str, old: Sequence[str], new: Sequence[str]) -> Iterator[str]:
-    """The existing folders whose path differs from `folder` by one of the names `new` for one of `old`."""
-    above, rest = folder, ""
-    for _ in range(4):
-        name, above = paths.basename(above), paths.parent(above)
-        if name.lower() in old:
-            twins = {twin.lower(): path for twin, path in subfolders(target, above).items()}
-            yield from (twins[twin] + rest for twin in new if twin in twins and target.listdir(twins[twin] + rest))
-        rest = f"/{name}{rest}"
-
-
-def beside(target: Target, labels: str, images: PathLike | None) -> list[Entry]:
-    """The images that go with a folder that has an annotation file for each."""
-    if images is not None:
-        given = _given_folder(target, images, labels)
-        folders = [paths.join(given, paths.basename(labels)), given]
-    else:
-        nearby = [*subfolders(target, labels).items(), *subfolders(target, paths.parent(labels)).items()]
-        folders = [labels, *mirrors(target, labels, _LABEL_FOLDERS, IMAGE_FOLDERS)]
-        folders += [path for name, path in nearby if name.lower() in IMAGE_FOLDERS] + [paths.parent(labels)]
-    for folder in folders:
-        if found := [entry for entry in target.listdir(folder) if is_image(target, entry)]:
-            return found
-    raise DataError(f"There are no images in {' or '.join(dict.fromkeys(folders))}. {_PASS_IMAGES}", labels)
-
-
-def _given_folder(target: Target, images: PathLike, base: str) -> str:
-    """The user's `images=`, relative to the working folder, to `base` or to the one above that."""
-    tried = [
-        paths.normalise(images),
-        *(paths.join(start, str(images)) for start in (base, paths.parent(base))),
+LABEL_FOLDERS = ("labels", "annotations", "annotation", "annots", "label", "xml", "xmls")
+SUFFIXES = frozenset(
+    [
+        ".jpg",
+        ".jpeg",
+        ".jfif",
+        ".mpo",
+        ".png",
+        ".webp",
+        ".avif",
+        ".bmp",
+        ".gif",
+        ".tif",
+        ".tiff",
+        ".jp2",
+        ".j2k",
+        ".jpx",
+        ".ppm",
+        ".pgm",
+        ".pbm",
+        ".pnm",
     ]
-    for folder in tried:
-        if (entry := target.storage.find(folder)) and entry.is_dir:
-            return folder
-    raise DataError(f"The image folder {tried[0]} does not exist. Check images=.")
+)
+PASS_IMAGES = "Pass their folder as images= (--images on the command line)."
+
+# Files that are never looked into to see whether they are images.
+_OTHER_SUFFIXES = frozenset(
+    [
+        ".txt",
+        ".xml",
+        ".json",
+        ".jsonl",
+        ".yaml",
+        ".yml",
+        ".csv",
+        ".md",
+        ".names",
+        ".py",
+        ".npy",
+        ".cache",
+        ".wav",
+        ".h5",
+        ".hdf5",
+        ".mp4",
+        ".tfrecord",
+        ".record",
+    ]
+)
+_SNIFFED_AT_EVERY_OPENING = 64
 
 
-def locate(target: Target, index: Index, annotations: str, images: PathLike | None) -> Location:
-    """Where the images named by the file `annotations` are, judged by a sample of them."""
-    rows = np.unique(np.linspace(0, len(index["sizes"]) - 1, _SAMPLES).astype(int)).tolist()
-    columns = [column for column in ("files", "urls") if column in index]
-    samples = {column: [name for row in rows if (name := index.text(column, row))] for column in columns}
-    base = paths.parent(annotations)
-    if images is None:
-        groups = _likely_folders(target, base, stem(paths.basename(annotations)))
-    else:
-        groups = iter([[_given_folder(target, images, base)]])
-    best: list[Location] = []
-    most, tried = 0, {}
-    for group in groups:
-        scores = [_best_reading(target, index, folder, samples) for folder in group if folder not in tried]
-        tried.update(dict.fromkeys(group))
-        if (found := max((score for score, _ in scores), default=0)) > most:
-            most, best = found, [location for score, location in scores if score == found]
-        if 2 * most > len(rows):
+def images(listing: Listing, files: Sequence[Entry]) -> list[Entry]:
+    """The images among `files`. A known suffix decides, so that a damaged image is reported and not left out."""
+    kinds = ["" if file.is_dir else paths.suffix(file.path) or "." for file in files]
+    unknown = set(kinds) - SUFFIXES - _OTHER_SUFFIXES - {""}
+    if unknown:
+        _sniff(listing, [file for file, kind in zip(files, kinds, strict=True) if kind in unknown])
+    return [
+        file
+        for file, kind in zip(files, kinds, strict=True)
+        if kind in SUFFIXES or (kind in unknown and listing.sniffed[file.path])
+    ]
+
+
+def images_in(listing: Listing, folder: str) -> list[Entry]:
+    return images(listing, listing.listdir(folder))
+
+
+def count_named(listing: Listing, depth: int | None = None) -> int:
+    """How many of the listing's files have the suffix of an image."""
+    return sum(len(files) for suffix, files in listing.by_suffix(depth).items() if suffix in SUFFIXES)
+
+
+def stem_key(file: Entry) -> str:
+    """What an image and its annotation file have in common."""
+    return pairing.folded(paths.stem(file.name))
+
+
+def mirrors(listing: Listing, folder: str, old: Sequence[str], new: Sequence[str]) -> Iterator[str]:
+    """The folders whose path differs from `folder` by one of the words `new` for one of `old`, innermost first."""
+    above, rest = folder, ""
+    while (name := paths.basename(above)) and (above := paths.parent(above)) and name not in ("", above):
+        words = re.split(r"([-_ ])", name.lower())
+        if any(word in old and (word != "data" or len(words) == 1) for word in words):
+            twins = {twin.lower(): path for twin, path in listing.subfolders(above).items()}
+            for twin in ("".join(other if word in old else word for word in words) for other in new):
+                if twin in twins and (found := pairing.find(listing, twins[twin], rest or ".")) and found.is_dir:
+                    yield found.path
+        rest = f"{name}/{rest}".rstrip("/")
+        if above == paths.parent(above) or (not paths.is_inside(above, listing.root) and rest.count("/") >= 3):
             break
-    if len(best) == 1:
-        return best[0]
-    if best:
-        folders = " and ".join(location.folder for location in best[:5])
-        raise DataError(f"Images of these names are in {folders}. Pass the right one as images=.", annotations)
-    example = next(itertools.chain(*samples.values()), "")
-    raise DataError(
-        f"The images, such as {example!r}, are not in {' or '.join(list(tried)[:6])}. {_PASS_IMAGES}",
-        annotations,
+
+
+def folders_for(listing: Listing, labels: str, given: PathLike | None) -> list[str]:
+    """Where the images may be that go with a folder that has an annotation file for each, the likeliest first."""
+    if given is not None:
+        top = given_folder(listing, given, labels)
+        names = labels.split("/")
+        return [*(paths.join(top, *names[-count:]) for count in (3, 2, 1) if count < len(names) - 1), top]
+    above = paths.parent(labels)
+    nearby = [*listing.subfolders(labels).items(), *listing.subfolders(above).items()]
+    folders = [labels, *mirrors(listing, labels, LABEL_FOLDERS, IMAGE_FOLDERS)]
+    folders += [*(path for name, path in nearby if name.lower() in IMAGE_FOLDERS), above]
+    while paths.is_inside(above, listing.root) and above != listing.root:
+        folders += mirrors(listing, above, LABEL_FOLDERS, IMAGE_FOLDERS)
+        above = paths.parent(above)
+    return list(dict.fromkeys(folders))
+
+
+def beside(listing: Listing, labels: str, files: Sequence[Entry], given: PathLike | None) -> str | None:
+    """The folder of the images for the annotation `files` in the folder `labels`. They may lie in its subfolders."""
+    folders, wanted = folders_for(listing, labels, given), set(map(stem_key, files))
+    with_images = None
+    for folder in folders:
+        if found := images_in(listing, folder):
+            if not wanted.isdisjoint(map(stem_key, found)):
+                return folder
+            with_images = with_images or folder
+    # The folder above is searched only within what the user named, or it might be a whole disk.
+    for folder in folders:
+        is_searched = folder != paths.parent(labels) or paths.is_inside(folder, listing.root)
+        if is_searched and not wanted.isdisjoint(map(stem_key, images(listing, listing.walk(folder)))):
+            return folder
+    return with_images
+
+
+def no_images(listing: Listing, labels: str, given: PathLike | None) -> DataError:
+    return DataError(
+        f"There are no images in {' or '.join(folders_for(listing, labels, given))}. {PASS_IMAGES}", labels
     )
 
 
-def _likely_folders(target: Target, base: str, name: str) -> Iterator[Sequence[str]]:
-    """Groups of equally likely folders for the file `name` in `base`, the likeliest first.
+def elsewhere(listing: Listing, annotations: Sequence[Entry], pictures: Sequence[Entry]) -> list[tuple[Entry, Entry]]:
+    """Pairs annotation files and images that found no partner in the usual place, across levels of folders."""
+    if not annotations or not pictures:
+        return []
 
-    The usual places are asked for by name, since listing a folder of a million images takes long.
-    """
-    ends = [name[match.end() :] for match in re.finditer(r"^|[-_. ]", name)]
-    hints = [hint for hint in dict.fromkeys(ends + re.split(r"[-_. ]", name)) if hint.strip(".")][:12]
-    usual = [form.format(hint) for hint in hints for form in ("{}", "images/{}", "{}/images", "{}_images")]
-    for top in (base, paths.parent(base)):
-        folders = [paths.join(top, folder) for folder in (*usual, ".", "images", "JPEGImages", "data")]
-        found = list(target.storage.map(target.storage.find, folders, near=top))
-        yield from ([entry.path] for entry in found if entry and entry.is_dir)
-    is_apart = re.search("annot|label|json|meta", paths.basename(base).lower())
-    others = list(subfolders(target, base).values())
-    others += subfolders(target, paths.parent(base)).values() if is_apart else ()
-    for folder in [folder for folder in others if paths.basename(folder).lower() in IMAGE_FOLDERS]:
-        others += subfolders(target, folder).values()
-    yield [folder for folder in others if any(splits.means(hint, paths.basename(folder)) for hint in hints)]
-    yield others[:64]
+    def names(files: Iterable[Entry]) -> list[str]:
+        parts = (paths.stem(listing.relative(file.path)).split("/") for file in files)
+        usual = {*IMAGE_FOLDERS, *LABEL_FOLDERS, ".."}
+        return ["/".join([*(name for name in path[:-1] if name.lower() not in usual), path[-1]]) for path in parts]
+
+    places = pairing.match(names(annotations), names(pictures), listing.split)
+    return [(file, pictures[place]) for file, place in zip(annotations, places, strict=True) if place is not None]
 
 
-def _best_reading(target: Target, index: Index, folder: str, samples: dict[str, list[str]]) -> tuple[int, Location]:
-    """How many of the samples can be found in `folder`, and by which reading of their names."""
-    best = 0, Location(folder)
-    for column, names in samples.items():
-        depth = max((name.count("/") for name in names), default=0)
-        for tail in (0, *range(min(depth, _DEEPEST_TAIL), 0, -1)):
-            location = Location(folder, column, tail)
-            found = sum(target.storage.map(target.storage.exists, map(location.path, names), near=folder))
-            if found > best[0] and not (tail and _confuses(index, location)):
-                best = found, location
-            if best[0] == len(names) > 0:
-                return best
-    return best
+def given_folder(listing: Listing, given: PathLike, base: str) -> str:
+    """The user's `images=`, relative to the working folder, to `base` or to the one above that."""
+    tried = [paths.normalise(given), *(paths.join(start, str(given)) for start in (base, paths.parent(base)))]
+    for folder in tried:
+        if (entry := listing.find(folder)) and entry.is_dir:
+            return folder
+    if paths.is_remote(tried[0]) and not listing.listdir(tried[0]) and tried[0] in listing.refused:
+        return tried[0]  # In a bucket, only a listing shows a folder.
+    raise DataError(f"The image folder {tried[0]} does not exist. Check images=.")
 
 
-def _confuses(index: Index, location: Location) -> bool:
-    """Whether cutting the names short would give two images one file."""
-    names = {index.text(location.column, row) for row in range(len(index["sizes"]))}
-    return len({tuple(name.split("/")[-location.tail :]) for name in names}) < len(names)
+def _sniff(listing: Listing, files: list[Entry]) -> None:
+    files, storage = [file for file in files if file.path not in listing.sniffed], listing.storage
+
+    def build() -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        heads = storage.map(lambda file: file.size and storage.read_range(file.path, 0, 64), files, near=files[0].path)
+        return {"is_image": np.array([codecs.is_image(head or b"") for head in heads])}, {}
+
+    if len(files) > _SNIFFED_AT_EVERY_OPENING:
+        found = index_store.load("image-kinds-1", build, storage=storage, root=listing.root, listed=files)["is_image"]
+    else:
+        found = build()[0]["is_image"] if files else np.zeros(0, bool)
+    listing.sniffed.update(zip((file.path for file in files), found.tolist(), strict=True))

@@ -3,6 +3,7 @@
 The plan is written first and the manifest last, so a folder with a plan alone is half-written.
 """
 
+import dataclasses
 import io
 import json
 from collections.abc import Sequence
@@ -17,14 +18,14 @@ from jaxinput.example import INSTANCE_KEYS, Example
 from jaxinput.ops import boxes
 from jaxinput.source import Source, image_size
 from jaxinput.sources import paths
-from jaxinput.sources.discovery import classes, splits
+from jaxinput.sources.discovery import classes, image_files, splits
 from jaxinput.sources.discovery.classes import ClassNames
-from jaxinput.sources.discovery.listing import Target
+from jaxinput.sources.discovery.listing import NEAR, Listing
 from jaxinput.sources.formats.records import indexing, layouts, packed_fields, tfrecord
 from jaxinput.sources.formats.records.files import CONVERTED_PREFIX
 from jaxinput.sources.formats.records.record_sources import ExampleSource, Records
 from jaxinput.sources.formats.records.tf_example import serialise_example
-from jaxinput.sources.indexing.index_store import Index
+from jaxinput.sources.indexing.index_file import Index
 from jaxinput.sources.storage import Entry, Storage
 
 T = TypeVar("T")
@@ -49,6 +50,9 @@ class Plan(_Versioned):
     source_fingerprint: str
     source_records: int
     num_shards: int
+    #: 1 where `source_fingerprint` is the source's `fingerprint_v1`.
+    fingerprint_version: int = 1
+    source_stamps: str | None = None
 
     def shard_name(self, number: int) -> str:
         return f"{CONVERTED_PREFIX}{number:05}-of-{self.num_shards:05}"
@@ -62,36 +66,39 @@ class Manifest(_Versioned):
     category_ids: dict[int, int | str]
 
 
-def recognises(target: Target) -> bool:
-    if target.folder:
-        return _is_conversion(target, target.folder) or bool(_converted_splits(target, target.folder))
-    files = target.files(depth=1)
+def recognises(listing: Listing) -> bool:
+    if listing.folder:
+        return _is_conversion(listing, listing.folder) or bool(_converted_splits(listing, listing.folder))
+    files = listing.files(depth=1)
     return bool(files) and all(
         entry.name.startswith(CONVERTED_PREFIX) or entry.name in (PLAN_NAME, MANIFEST_NAME) for entry in files
     )
 
 
-def open(target: Target, *, split: str | None = None, class_names: ClassNames | None = None) -> Source:
+def open(listing: Listing, *, split: str | None = None, class_names: ClassNames | None = None) -> Source:
     """Opens a converted folder, some of its shards, or a folder that holds one for each split."""
-    if target.folder and (parts := _converted_splits(target, target.folder)):
-        target, split = Target(splits.choose(parts, split, target.name), target.storage), None
-    files = target.files(depth=1)
-    folders = {paths.parent(entry.path) for entry in files} or {target.name}
+    if listing.folder and (parts := _converted_splits(listing, listing.folder)):
+        top = parts[splits.select(listing, {name: [path] for name, path in parts.items()}, split)]
+        files, split = [entry for entry in listing.listdir(top) if not entry.is_dir], None
+    else:
+        files = listing.files(depth=1)
+    folders = {paths.parent(entry.path) for entry in files} or {listing.name}
     if len(folders) > 1:
-        raise DataError("These are several converted datasets. Open each by itself.", target.name)
+        raise DataError("These are several converted datasets. Open each by itself.", listing.name)
     (folder,) = folders
-    splits.choose(splits.group([folder], folder), split, folder)
-    manifest = read_note(target.storage, folder, MANIFEST_NAME, Manifest)
+    splits.require(listing, folder, split)
+    manifest = read_note(listing.storage, folder, MANIFEST_NAME, Manifest)
     if manifest is None:
         raise DataError(
             f"There is no {MANIFEST_NAME}, so the conversion or the copy has not finished. Run the same "
             "`jaxinput convert` again to finish it, or copy the whole folder.",
             folder,
         )
-    entries = _checked_shards(target, folder, manifest)
-    if not target.folder:
+    entries = _checked_shards(listing, folder, manifest)
+    if not listing.folder:
         entries = [entry for entry in entries if entry in files] or entries
-    index = load_index(target.storage, entries)
+    listing.claim([*entries, *(entry for entry in files if entry.name in (PLAN_NAME, MANIFEST_NAME))])
+    index = load_index(listing.storage, entries)
     facts, declared = index.metadata, manifest.class_names if class_names is not None else {}
 
     def resolved(used: list[int], first: int, is_named: bool) -> classes.ClassMap:
@@ -99,15 +106,12 @@ def open(target: Target, *, split: str | None = None, class_names: ClassNames | 
         return classes.resolve(listed, where=folder, used=used, class_offset=0, class_names=imposed, first=first)
 
     has_objects = "boxes" in facts["fields"]
-    maps = resolved(facts["classes"], 1, has_objects), resolved(facts["labels"], 0, not has_objects)
-    source = ExampleSource(Records(target.storage, entries, index), layouts.Layout(_KEYS), *maps)
+    maps = [resolved(facts["classes"], 1, has_objects), resolved(facts["labels"], 0, not has_objects)]
+    named = maps[not has_objects]
     if class_names is None:
-        source.class_names, source.category_ids = manifest.class_names, manifest.category_ids
-    else:
-        stored_ids = maps[0 if has_objects else 1].pipeline_ids
-        pairs = [(ours, manifest.category_ids.get(int(stored), stored)) for stored, ours in stored_ids.items()]
-        source.category_ids = {ours: theirs for ours, theirs in pairs if ours != theirs}
-    return source
+        named = dataclasses.replace(named, names=manifest.class_names, original_ids=manifest.category_ids)
+    maps[not has_objects] = named if class_names is None else classes.through(named, manifest.category_ids)
+    return ExampleSource(Records(listing.storage, entries, index), layouts.Layout(_KEYS), *maps)
 
 
 def load_index(storage: Storage, entries: Sequence[Entry]) -> Index:
@@ -159,15 +163,19 @@ def encode(example: Example, identity: int | str) -> bytes:
     return record
 
 
-def _is_conversion(target: Target, folder: str) -> bool:
-    return any(entry.name in (PLAN_NAME, MANIFEST_NAME) for entry in target.listdir(folder))
+def _is_conversion(listing: Listing, folder: str) -> bool:
+    return any(entry.name in (PLAN_NAME, MANIFEST_NAME) for entry in listing.listdir(folder))
 
 
-def _converted_splits(target: Target, folder: str) -> dict[str, str]:
-    """The name and path of each subfolder, if the folder holds nothing but conversions."""
-    inside = [entry for entry in target.listdir(folder) if not entry.name.upper().startswith(("README", "LICENSE"))]
-    whole = all(entry.is_dir and _is_conversion(target, entry.path) for entry in inside)
-    return {entry.name: entry.path for entry in inside} if whole else {}
+def _converted_splits(listing: Listing, folder: str) -> dict[str, str]:
+    """The name and path of each subfolder, if the folder holds nothing but conversions; or else of any further in."""
+    inside = [entry for entry in listing.listdir(folder) if not entry.name.upper().startswith(("README", "LICENSE"))]
+    if all(entry.is_dir and _is_conversion(listing, entry.path) for entry in inside):
+        return {entry.name: entry.path for entry in inside}
+    if listing.reach == NEAR or _is_conversion(listing, folder) or image_files.count_named(listing):
+        return {}
+    plans = [file for file in listing.with_suffix(".json") if file.name == PLAN_NAME]
+    return {listing.relative(paths.parent(file.path)): paths.parent(file.path) for file in plans}
 
 
 def _instance_values(instances: Example, size: tuple[int, int]) -> dict[str, Any]:
@@ -197,8 +205,8 @@ def _mask_bytes(mask: Any) -> bytes:
     return file.getvalue()
 
 
-def _checked_shards(target: Target, folder: str, manifest: Manifest) -> list[Entry]:
-    present = {entry.name: entry for entry in target.listdir(folder)}
+def _checked_shards(listing: Listing, folder: str, manifest: Manifest) -> list[Entry]:
+    present = {entry.name: entry for entry in listing.listdir(folder)}
     for name, size in manifest.shards.items():
         if name not in present or present[name].size != size:
             found = f"has {present[name].size:,} bytes" if name in present else "is missing"

@@ -4,9 +4,11 @@ A sound's label is the pitch in its name if all the files are named as NSynth's 
 if they all lie in folders of classes.
 """
 
+import functools
 import io
 import re
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,9 +18,9 @@ from jaxinput.errors import MAX_RECORD_BYTES, ConfigError, DataError
 from jaxinput.example import Example
 from jaxinput.source import Source
 from jaxinput.sources import paths
-from jaxinput.sources.discovery import classes, image_files, splits
-from jaxinput.sources.discovery.listing import Target
-from jaxinput.sources.indexing import index_store
+from jaxinput.sources.discovery import class_folders, classes, image_files
+from jaxinput.sources.discovery.listing import Listing, spread
+from jaxinput.sources.indexing import index_file, index_store
 from jaxinput.sources.storage import Entry, Storage
 
 _SUFFIXES = (".wav", ".wave")
@@ -27,13 +29,12 @@ _CONTAINERS = (b"RIFF", b"RIFX", b"RF64")
 _NSYNTH_NAME = re.compile(r"[a-z_]+_[0-9]{3}-([0-9]{3})-[0-9]{3}\.wav")
 # Programs that write to a pipe cannot know the length, and put a number from here up in its place.
 _UNKNOWN_LENGTH = 0x7FFF0000
-_DEPTH = 32
 
 
 class WavSource(Source):
     """Gives `audio` (the channels' mean, with integers scaled to -1..1), `sample_rate` and any `label`."""
 
-    def __init__(self, index: index_store.Index, root: str, storage: Storage) -> None:
+    def __init__(self, index: index_file.Index, root: str, storage: Storage) -> None:
         self._index, self._root, self._storage = index, root, storage
         self.class_names = dict(index.metadata["class_names"])
         self.remote = paths.is_remote(root)
@@ -62,16 +63,14 @@ class WavSource(Source):
         return np.arange(len(labels), dtype=np.int32), labels
 
 
-def recognises(target: Target) -> bool:
+def recognises(listing: Listing) -> bool:
     """Not for a folder of pictures with a stray sound among them."""
-    files = target.files(depth=4)
-    sounds = _sounds(target, files)
-    return any(_is_wav(target.head(entry)) for entry in sounds[:8]) and len(sounds) >= sum(
-        image_files.is_image(target, entry) for entry in set(files) - set(sounds)
-    )
+    sounds = _sounds(listing, listing.files())
+    is_wav = any(_is_wav(listing.head(entry)) for entry in spread(sounds, 8))
+    return is_wav and len(sounds) >= image_files.count_named(listing)
 
 
-def open(target: Target, *, split: str | None = None, class_names: classes.ClassNames | None = None) -> Source:
+def open(listing: Listing, *, split: str | None = None, class_names: classes.ClassNames | None = None) -> Source:
     """Opens WAV files.
 
     Args:
@@ -79,21 +78,19 @@ def open(target: Target, *, split: str | None = None, class_names: classes.Class
         class_names: The labels to give the folders of classes, such as another dataset's `class_names`.
     """
     _soundfile()
-    root = _root(target, split)
-    files = image_files.files_under(target, root) if target.folder else target.files(depth=_DEPTH)
-    sounds = _sounds(target, files)
-    if not sounds:
-        raise DataError("There is no .wav file here. Check the path.", target.name)
-    if others := [entry.path for entry in files if entry.name.lower().endswith(_OTHER_SOUNDS)]:
-        counters.logger.warning("Sounds that are not WAV are left out (%d, such as %s).", len(others), others[0])
+    found = class_folders.find(listing, split, functools.partial(_sounds, listing), _OTHER_SOUNDS, unwrap=False)
+    if not found.members:
+        raise DataError("There is no .wav file here. Check the path.", listing.name)
+    root, sounds = found.root, class_folders.in_split(listing, found)
+    listing.claim(sounds)
     names = [paths.relative(entry.path, root) for entry in sounds]
-    labels, label_names = _labels(target, root, names, class_names)
+    labels, label_names = _labels(listing, found, names, class_names)
 
     def build() -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-        columns = {**index_store.pack("names", names), "sizes": np.array([entry.size for entry in sounds])}
+        columns = {**index_file.pack("names", names), "sizes": np.array([entry.size for entry in sounds])}
         return columns | ({} if labels is None else {"labels": labels}), {"class_names": settings}
 
-    storage, settings = target.storage, list(label_names.items())
+    storage, settings = listing.storage, list(label_names.items())
     index = index_store.load("wav-1", build, storage=storage, root=root, listed=sounds, settings=settings)
     return WavSource(index, root, storage)
 
@@ -120,28 +117,18 @@ def decode(data: bytes) -> tuple[np.ndarray, int]:
     return samples.mean(axis=1), rate
 
 
-def _root(target: Target, split: str | None) -> str:
-    """Where the files' names start from: the split's folder, if there are some such as "nsynth-test"."""
-    root = target.folder or paths.common_folder(entry.path for entry in target.entries)
-    inside = image_files.subfolders(target, root) if target.folder else {}
-    parts = {name: path for name, path in inside.items() if splits.is_split(re.split("[-_]", name)[-1])}
-    if len(parts) > 1 or len(parts) == len(inside) > 0:
-        return splits.choose(parts, split, target.name)
-    splits.choose(splits.group([root], root), split, target.name)
-    return root
-
-
-def _sounds(target: Target, files: list[Entry]) -> list[Entry]:
+def _sounds(listing: Listing, files: Sequence[Entry]) -> list[Entry]:
     """The files with a WAV suffix; or a single named file, whatever its suffix."""
-    if len(target.entries) == 1 and not target.folder:
-        return files
-    return [entry for entry in files if entry.name.lower().endswith(_SUFFIXES)]
+    if len(listing.entries) == 1 and not listing.folder:
+        return list(files)
+    return [entry for entry in files if entry.path[-5:].lower().endswith(_SUFFIXES) and not entry.is_dir]
 
 
 def _labels(
-    target: Target, root: str, names: list[str], class_names: classes.ClassNames | None
+    listing: Listing, found: class_folders.Found, names: list[str], class_names: classes.ClassNames | None
 ) -> tuple[np.ndarray | None, dict[int, str]]:
     """Each sound's label, if there are labels, and their names."""
+    root = found.root
     pitches = [int(match[1]) for name in names if (match := _NSYNTH_NAME.fullmatch(paths.basename(name)))]
     if len(pitches) == len(names) and class_names is None:
         return np.array(pitches, np.int32), {}
@@ -151,12 +138,12 @@ def _labels(
         if class_names is not None:
             raise ConfigError(f"class_names needs each sound in the folder of a class, but {loose} is in none.")
         if folders:
-            counters.logger.warning("The sounds get no labels, because %s is in no folder of a class.", loose)
+            listing.note(
+                "sounds_without_class", f"The sounds get no labels, because {loose} is in no folder of a class."
+            )
         return None, {}
-    # The other splits' classes count too, so that a split that lacks one still agrees with them.
-    found = set(folders).union(*(image_files.subfolders(target, path) for path in splits.siblings(target, root)))
-    ordered = sorted(sorted(found), key=int if all(name.isdecimal() for name in found) else str)
-    class_map = classes.resolve({name: name for name in ordered}, where=root, class_names=class_names, first=0)
+    declared = class_folders.declared(listing, found, training_first=False)
+    class_map = classes.resolve(declared, where=root, class_names=class_names, first=0)
     try:
         return class_map.convert(folders), class_map.names
     except DataError as error:

@@ -14,10 +14,16 @@ import numpy as np
 
 from jaxinput.errors import MAX_INSTANCES, MAX_PIXELS, ConfigError, DataError
 from jaxinput.source import numeric_ids
+from jaxinput.sources import paths
 from jaxinput.sources.discovery.classes import CategoryId
-from jaxinput.sources.indexing import index_store
+from jaxinput.sources.discovery.listing import some
+from jaxinput.sources.indexing import index_file
+
+#: Well past any rounding or overhang, so larger numbers are pixels.
+LARGEST_FRACTION = 2.0
 
 _FAR = 1e18  # Past this, a coordinate or an area would overflow float32 somewhere.
+_ODD_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _BOX_FORMATS = ("xywh", "xyxy")
 
 
@@ -57,6 +63,10 @@ class Table:
         self._sizes.extend(size if min(size) > 0 and record not in self.problems else (0, 0))
         return record
 
+    def origin(self, record: int) -> str:
+        """The record's own annotation file, or else its image."""
+        return self._origins[record] or self.files[record]
+
     def add_instances(
         self,
         owners: Iterable[int],
@@ -81,25 +91,36 @@ class Table:
         self._mask_lengths.extend([0] * len(boxes) if masks is None else map(len, masks))
         self._masks += b"".join(masks or ())
 
-    def finish(self, records: np.ndarray | None = None) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    def finish(
+        self, records: np.ndarray | None = None, *, drop_duplicates: bool = False
+    ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         """The columns and the metadata. `records[owner]` is an instance's record, or -1 to leave it out."""
         if not self.ids:
             raise DataError("The dataset lists no images.")
         owners = np.frombuffer(self._owners, np.int32)
         owners = owners if records is None else records[owners]
         order = np.argsort(owners, kind="stable")[np.count_nonzero(owners < 0) :]
+        mask_ends = np.cumsum(np.frombuffer(self._mask_lengths, np.int32), dtype=np.int64)
+        mask_starts = mask_ends - np.frombuffer(self._mask_lengths, np.int32)
+        if repeats := self._repeats(owners, order, mask_starts, mask_ends):
+            if drop_duplicates:
+                order = order[~np.isin(order, repeats)]
+            else:
+                where = [self.origin(record) for record in np.unique(owners[repeats])[:11].tolist()]
+                self.notes["duplicate_boxes"] = (
+                    f"Objects are annotated twice, with the same class and box ({len(repeats):,}, in {some(where)}). "
+                    "A model that finds each once loses score. Pass drop_duplicates=True to read them once."
+                )
         counts = np.bincount(owners[order], minlength=len(self.ids))
         for record in np.flatnonzero(counts > MAX_INSTANCES).tolist():
             self.problems[record] = (
                 f"The image has {counts[record]:,} instances, past the limit of {MAX_INSTANCES:,}. Cut it into tiles."
             )
-        mask_ends = np.cumsum(np.frombuffer(self._mask_lengths, np.int32), dtype=np.int64)[order]
-        mask_starts = mask_ends - np.frombuffer(self._mask_lengths, np.int32)[order]
         columns = {
-            **index_store.pack("ids", map(str, self.ids)),
-            **index_store.pack("files", self.files),
-            **index_store.pack("origins", self._origins),
-            **index_store.pack("problems", (self.problems.get(record, "") for record in range(len(self.ids)))),
+            **index_file.pack("ids", map(str, self.ids)),
+            **index_file.pack("files", self.files),
+            **index_file.pack("origins", self._origins),
+            **index_file.pack("problems", (self.problems.get(record, "") for record in range(len(self.ids)))),
             "id_is_text": np.array([isinstance(value, str) for value in self.ids]),
             "sizes": np.frombuffer(self._sizes, np.int32).reshape(-1, 2),
             "starts": np.concatenate([[0], np.cumsum(counts)]),
@@ -110,10 +131,32 @@ class Table:
         }
         if self._masks:
             columns["masks"] = np.frombuffer(self._masks, np.uint8)
-            columns["mask_spans"] = np.stack([mask_starts, mask_ends], axis=1)
+            columns["mask_spans"] = np.stack([mask_starts[order], mask_ends[order]], axis=1)
         if (numbers := numeric_ids(self.ids)) is not None:
             columns["numeric_ids"] = numbers
         return columns, {"used": list(self._used), "notes": self.notes}
+
+    def _repeats(
+        self, owners: np.ndarray, rows: np.ndarray, mask_starts: np.ndarray, mask_ends: np.ndarray
+    ) -> list[int]:
+        """Those of `rows` that are equal in everything to an earlier instance of their image."""
+        boxes = np.frombuffer(self._boxes, np.uint64).reshape(-1, 4)
+        hashes = owners.astype(np.uint64)
+        for column in (np.frombuffer(self._categories, np.uint32), *boxes.T):
+            hashes *= _ODD_MULTIPLIER
+            hashes ^= hashes >> np.uint64(29)
+            hashes += column
+        ordered = np.sort(hashes)
+        suspects = rows[np.isin(hashes, ordered[1:][ordered[1:] == ordered[:-1]])[rows]]
+        seen: dict[tuple[Any, ...], int] = {}
+        for row in suspects.tolist():
+            mask = bytes(self._masks[mask_starts[row] : mask_ends[row]])
+            seen.setdefault((owners[row], self._categories[row], self._is_crowd[row], boxes[row].tobytes(), mask), row)
+        return sorted(set(suspects.tolist()) - set(seen.values()))
+
+
+def not_a_fraction(value: float) -> str:
+    return f"{value:g} is not a fraction of the image. Divide pixels by the width and the height."
 
 
 def check_box_format(box_format: str) -> None:
@@ -128,6 +171,37 @@ def corners(values: Any, box_format: str) -> np.ndarray:
         with np.errstate(invalid="ignore"):
             boxes[:, 2:] += boxes[:, :2]
     return boxes
+
+
+def turned(boxes: np.ndarray, degrees: np.ndarray) -> np.ndarray:
+    """The bounds of boxes that are turned about their centres. Those with an angle of 0 stay exactly as they are."""
+    with np.errstate(invalid="ignore"):
+        cos, sin = (np.abs(function(np.radians(degrees))).round(12)[:, None] for function in (np.cos, np.sin))
+        centres, halves = (boxes[:, :2] + boxes[:, 2:]) / 2, (boxes[:, 2:] - boxes[:, :2]) / 2
+        halves = halves * cos + halves[:, ::-1] * sin
+        return np.where(degrees[:, None] == 0, boxes, np.hstack([centres - halves, centres + halves]))
+
+
+def check_ids(ids: str) -> None:
+    if ids not in ("stem", "path"):
+        raise ConfigError(f"ids must be 'stem' or 'path', not {ids!r}.")
+
+
+def record_ids(files: Sequence[str], ids: str) -> list[str]:
+    """The ids of the records that are named after `files`, as the user's `ids=` asks."""
+    top = paths.common_folder(files) if ids == "path" else None
+    return [paths.stem(paths.relative(file, top) if top else paths.basename(file)) for file in files]
+
+
+def note_repeated_ids(table: Table) -> None:
+    """For formats whose ids are the stems of files."""
+    files: dict[int | str, str] = {}
+    shared = [file for key, file in zip(table.ids, table.files, strict=True) if files.setdefault(key, file) != file]
+    if shared:
+        table.notes["repeated_ids"] = (
+            f"Images have the same id as an earlier one, so results cannot tell them apart ({len(shared):,}: "
+            f"{some(shared)}). If they are in different folders, pass ids='path' for ids that include those."
+        )
 
 
 def box_format_notes(columns: dict[str, np.ndarray], box_format: str) -> dict[str, str]:
@@ -155,11 +229,6 @@ def box_format_notes(columns: dict[str, np.ndarray], box_format: str) -> dict[st
     else:
         return {}
     return {"box_format": message}
-
-
-def some(values: Sequence[Any]) -> str:
-    """The first few values, for a message."""
-    return ", ".join(f"{value!r:.80}" for value in values[:10]) + (", ..." if len(values) > 10 else "")
 
 
 def _bounded(values: np.ndarray) -> np.ndarray:

@@ -1,7 +1,9 @@
 """Parses COCO JSON, in the dialects that labelling tools write, into the columns of an index."""
 
 import array
-from collections.abc import Iterable
+import json
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -9,17 +11,19 @@ import numpy as np
 
 from jaxinput.errors import DataError
 from jaxinput.ops import mask_codecs
-from jaxinput.sources.discovery import text
 from jaxinput.sources.discovery.classes import CategoryId, category_id
-from jaxinput.sources.discovery.image_files import portable
+from jaxinput.sources.discovery.listing import some
+from jaxinput.sources.discovery.pairing import portable
 from jaxinput.sources.formats.coco import json_stream
-from jaxinput.sources.indexing import index_store
-from jaxinput.sources.indexing.table import Table, box_format_notes, corners, some
+from jaxinput.sources.indexing import index_file
+from jaxinput.sources.indexing.table import Table, box_format_notes, corners, turned
 
 Id = int | float | str | None
 
 _SHORTEST_MASK = len("[1,1,1,1]")  # Anything shorter is a way to write "none": null, [], [[]], "" or {}.
 _FLAGS = {None: False, "": False, "false": False, "true": True}
+_NOT_ZERO = re.compile(rb"[1-9]")
+_CATEGORIES = re.compile(r'"categories"\s*:\s*(?=\[)')
 
 
 class _Image(msgspec.Struct, gc=False):
@@ -30,6 +34,10 @@ class _Image(msgspec.Struct, gc=False):
     width: Any = None
 
 
+class _Attributes(msgspec.Struct, gc=False):
+    rotation: Any = None  # CVAT's, in degrees about the box's centre.
+
+
 class _Annotation(msgspec.Struct, gc=False):
     id: Any = None
     image_id: Id = None
@@ -38,12 +46,18 @@ class _Annotation(msgspec.Struct, gc=False):
     area: Any = None
     iscrowd: Any = None
     segmentation: msgspec.Raw = msgspec.Raw(b"")
+    attributes: _Attributes | list[Any] | str | float | bool | None = None
+    ignore: Any = None
+    keypoints: msgspec.Raw = msgspec.Raw(b"")
+    segments_info: msgspec.Raw = msgspec.Raw(b"")
+    caption: Any = None
 
 
 class _Category(msgspec.Struct):
     id: int | float | str
     name: Id = None
     supercategory: Any = None
+    keypoints: Any = None
 
 
 _DECODERS: dict[str, msgspec.json.Decoder] = {
@@ -53,16 +67,18 @@ _DECODERS: dict[str, msgspec.json.Decoder] = {
 }
 
 
-def parse(chunks: Iterable[bytes], box_format: str) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """A fault in one image's entries marks that record as bad; any other is a `DataError`."""
-    parser = _Parser(box_format)
+def parse(
+    chunks: Iterable[bytes], *, box_format: str, ignore_as_crowd: bool, drop_duplicates: bool
+) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """Takes UTF-8. A fault in one image's entries marks that record as bad; any other is a `DataError`."""
+    parser = _Parser(box_format, ignore_as_crowd)
     adders: dict[str, Any] = {
         "images": parser.add_images,
         "annotations": parser.add_annotations,
         "categories": parser.categories.extend,
     }
     keys: dict[str, None] = {}
-    for key, piece in json_stream.members(text.as_utf8(iter(chunks))):
+    for key, piece in json_stream.members(chunks):
         keys[key] = None
         if key in adders:
             try:
@@ -74,12 +90,24 @@ def parse(chunks: Iterable[bytes], box_format: str) -> tuple[dict[str, np.ndarra
         raise DataError(f"This is not COCO JSON: it has no 'images'. Its keys are: {some(list(keys)) or 'none'}.")
     if "annotations" not in keys:
         parser.table.notes["no_annotations"] = f"There are no 'annotations', only {some(list(keys))}."
-    return parser.finish()
+    return parser.finish(drop_duplicates)
+
+
+def categories_in(part: str) -> dict[str, Any] | None:
+    """The `declared` classes and their `parents`, if this part of a file has the whole list."""
+    for found in _CATEGORIES.finditer(part):
+        try:
+            categories = msgspec.convert(json.JSONDecoder().raw_decode(part, found.end())[0], list[_Category])
+        except (ValueError, RecursionError):
+            continue
+        if categories:
+            return _class_facts(categories)
+    return None
 
 
 class _Parser:
-    def __init__(self, box_format: str) -> None:
-        self.box_format = box_format
+    def __init__(self, box_format: str, ignore_as_crowd: bool) -> None:
+        self.box_format, self.ignore_as_crowd = box_format, ignore_as_crowd
         self.table = Table()
         self.categories: list[_Category] = []
         self._urls: list[str] = []
@@ -90,7 +118,7 @@ class _Parser:
         self._problems: dict[int, str] = {}
         self._annotation_ids = array.array("q")
         self._text_ids: dict[str, int] = {}
-        self._good = 0
+        self._good = self._ignored = self._with_keypoints = 0
 
     def add_images(self, images: list[_Image]) -> None:
         table = self.table
@@ -129,7 +157,7 @@ class _Parser:
         except (TypeError, ValueError, OverflowError):
             self._add_regular([item for item in annotations if self._made_regular(item)])
 
-    def finish(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    def finish(self, drop_duplicates: bool) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         table = self.table
         if self._problems and not self._good:
             raise DataError(f"No annotation is that of an object. {next(iter(self._problems.values()))}")
@@ -141,12 +169,19 @@ class _Parser:
             table.notes["repeated_images"] = (
                 f"Images are listed more than once, and are read once: ids {some(self._repeated_images)}."
             )
+        if self._ignored and not self.ignore_as_crowd:
+            table.notes["ignored_objects"] = (
+                f"Objects that are marked 'ignore' are read as ordinary ones, as by pycocotools ({self._ignored:,}). "
+                "Pass ignore_as_crowd=True to have training drop them and scoring ignore them."
+            )
+        if self._with_keypoints:
+            table.notes["unread_fields"] = f"The keypoints of {self._with_keypoints:,} objects are not read."
         self._note_repeated_annotation_ids()
-        columns, metadata = table.finish(records)
+        columns, metadata = table.finish(records, drop_duplicates=drop_duplicates)
         table.notes.update(box_format_notes(columns, self.box_format))
         if any(self._urls):
-            columns.update(index_store.pack("urls", self._urls))
-        return columns, {**metadata, "declared": self._declared(), "parents": self._parents()}
+            columns.update(index_file.pack("urls", self._urls))
+        return columns, {**metadata, **_class_facts(self.categories)}
 
     def _add_regular(self, annotations: list[_Annotation]) -> None:
         """The fast path. It raises, before it has added anything, if an annotation needs `_made_regular`."""
@@ -158,13 +193,19 @@ class _Parser:
         categories = [item.category_id for item in annotations]
         if values.shape[1:] != (4,) or areas.ndim + is_crowd.ndim != 2 or set(map(type, categories)) - {int, str}:
             raise ValueError("irregular annotations")
+        boxes = corners(values, self.box_format)
+        if any(item.attributes for item in annotations):
+            boxes = turned(boxes, np.array([_rotation(item) for item in annotations], np.float64))
+        ignored = np.array([_is_set(item.ignore) if item.ignore else False for item in annotations]) & (is_crowd == 0)
+        self._ignored += int(ignored.sum())
+        self._with_keypoints += sum(bool(_NOT_ZERO.search(item.keypoints)) for item in annotations if item.keypoints)
         known = {value: category_id(value) for value in set(categories)}
         owners = self._owners
         self.table.add_instances(
             [owners.setdefault(item.image_id, len(owners)) for item in annotations],
-            corners(values, self.box_format),
+            boxes,
             map(known.__getitem__, categories),
-            is_crowd=is_crowd,
+            is_crowd=(is_crowd != 0) | (ignored & self.ignore_as_crowd),
             areas=areas,
             masks=[mask if len(mask := item.segmentation) >= _SHORTEST_MASK else b"" for item in annotations],
         )
@@ -172,6 +213,9 @@ class _Parser:
 
     def _made_regular(self, item: _Annotation) -> bool:
         """Mends an annotation in place, or notes why its image cannot be read."""
+        if item.bbox is None and (item.segments_info or item.caption is not None):
+            kind = "captions" if item.caption is not None else "panoptic segments"
+            raise DataError(f"This file holds {kind}, which are not read. Open the dataset's instances_*.json.")
         field = "bbox"
         try:
             if item.bbox in (None, []) and len(item.segmentation) >= _SHORTEST_MASK:
@@ -190,6 +234,8 @@ class _Parser:
             item.iscrowd = float(_FLAGS.get(flag, flag))
             field = "area"
             item.area = None if item.area in (None, "") else float(item.area)
+            field = "attributes"
+            _rotation(item)
             return True
         except (TypeError, ValueError, OverflowError, AttributeError, RecursionError):
             value = getattr(item, field)
@@ -233,21 +279,30 @@ class _Parser:
                 "read here, but pycocotools mixes them up, so renumber them before you evaluate with it."
             )
 
-    def _declared(self) -> list[tuple[CategoryId, str]]:
-        declared: dict[CategoryId, str] = {}
-        for category in self.categories:
-            key, name = category_id(category.id), str(category.id if category.name is None else category.name)
-            if declared.setdefault(key, name) != name:
-                raise DataError(
-                    f"The categories {declared[key]!r} and {name!r} both have the id {key!r}. Renumber one."
-                )
-        return list(declared.items())
 
-    def _parents(self) -> list[str]:
-        """The categories that only group the others, as Roboflow's category 0 does."""
-        parents = []
-        for first in (category for category in self.categories if category_id(category.id) == 0):
-            others = [category for category in self.categories if category is not first]
-            if others and all(category.supercategory == first.name != first.supercategory for category in others):
-                parents.append(str(first.name))
-        return parents
+def _is_set(flag: Any) -> bool:
+    return str(flag).lower() not in ("0", "false")
+
+
+def _rotation(item: _Annotation) -> float:
+    """The box of an object with a mask is that of the mask, which is turned already."""
+    if not isinstance(item.attributes, _Attributes) or len(item.segmentation) >= _SHORTEST_MASK:
+        return 0.0
+    return float(item.attributes.rotation or 0)
+
+
+def _class_facts(categories: Sequence[_Category]) -> dict[str, Any]:
+    declared: dict[CategoryId, str] = {}
+    for category in categories:
+        key, name = category_id(category.id), str(category.id if category.name is None else category.name)
+        if declared.setdefault(key, name) != name:
+            raise DataError(f"The categories {declared[key]!r} and {name!r} both have the id {key!r}. Renumber one.")
+    # Roboflow's category 0 only groups the others.
+    parents = []
+    for first in (category for category in categories if category_id(category.id) == 0):
+        others = [category for category in categories if category is not first]
+        if others and all(category.supercategory == first.name != first.supercategory for category in others):
+            parents.append(str(first.name))
+    skeletons = {tuple(map(str, each.keypoints)) for each in categories if isinstance(each.keypoints, list)} - {()}
+    keypoint_names = list(skeletons.pop()) if len(skeletons) == 1 else None
+    return {"declared": list(declared.items()), "parents": parents, "keypoint_names": keypoint_names}

@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxinput.errors import MAX_RECORD_BYTES, DataError
 from jaxinput.ops.jit import kernel
-from jaxinput.sources.discovery import text
 
 _QUOTE, _BACKSLASH, _COMMA, _COLON, _OPEN_LIST, _CLOSE_LIST, _OPEN_OBJECT, _CLOSE_OBJECT = b'"\\,:[]{}'
 _DEPTH, _IN_STRING, _ESCAPED, _LAST_COMMA = range(4)
@@ -54,14 +53,14 @@ def members(chunks: Iterable[bytes]) -> Iterator[tuple[str, bytes]]:
 
 
 def loads(data: bytes, decoder: msgspec.json.Decoder) -> Any:
-    """Decodes JSON, and also what Python's `json` writes: NaN, Infinity (both as null) and the code page."""
+    """Decodes JSON, and also what Python's `json` writes: NaN and Infinity, both as null."""
     try:
         try:
             return decoder.decode(data)
         except msgspec.ValidationError:
             raise
         except ValueError:
-            return decoder.decode(msgspec.json.encode(json.loads(text.decode(data), strict=False)))
+            return decoder.decode(msgspec.json.encode(json.loads(data.decode(errors="replace"), strict=False)))
     except json.JSONDecodeError as error:
         near = error.doc[max(error.pos - 50, 0) : error.pos + 20]
         raise DataError(f"This is not valid JSON ({error.msg}), near {near!r}. Fix it there.") from None

@@ -1,5 +1,7 @@
 """COCO and LVIS: one JSON file of images, annotations and categories, and the image files that it names."""
 
+import contextlib
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -10,108 +12,203 @@ from jaxinput.errors import DataError
 from jaxinput.progress import progress
 from jaxinput.source import Source
 from jaxinput.sources import orientation, paths
-from jaxinput.sources.discovery import classes, image_files, splits, text
-from jaxinput.sources.discovery.listing import PathLike, Target
+from jaxinput.sources.discovery import class_lists, classes, named_images, signatures, split_names, splits, text
+from jaxinput.sources.discovery.listing import Listing, PathLike, Reason, by_folder, spread
 from jaxinput.sources.formats.coco import coco_json
 from jaxinput.sources.image_sources import AnnotatedImages
 from jaxinput.sources.indexing import index_store, table
+from jaxinput.sources.indexing.index_file import Index
 from jaxinput.sources.storage import Entry
 
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[{\]])[^\0]{0,8}($|[^\0])')
-_COCO_KEY = re.compile(r'"(images|annotations|categories|licenses|info)"\s*:')
 _TELLING_NAME = re.compile("annotations|instances|labels|coco|lvis", re.IGNORECASE)
 _MOST_FILES_A_FOLDER = 64
+_END_BYTES = 1 << 20
+_NOT_NAMED = Reason("unused_images", "Images that this annotation file does not name")
+_OTHER_FILES = Reason("other_annotations", "Other COCO files", "Open one by its own path to read it.")
 
 
-def recognises(target: Target) -> bool:
-    return bool(_annotation_files(target))
+def recognises(listing: Listing) -> bool:
+    return bool(_annotation_files(listing))
 
 
 def open(
-    target: Target,
+    listing: Listing,
     *,
     images: PathLike | None = None,
     split: str | None = None,
     class_names: classes.ClassNames | None = None,
     class_offset: int | None = None,
     box_format: str = "xywh",
+    ignore_as_crowd: bool = False,
+    drop_duplicates: bool = False,
     exif: str = "auto",
     check_sizes: bool = True,
 ) -> Source:
     orientation.check_setting(exif)
     table.check_box_format(box_format)
-    file = _choose(target, split)
-    root = paths.parent(file.path)
-
-    def chunks() -> Iterator[bytes]:
-        with progress(label=f"Indexing {file.name}", total=file.size, unit="B") as bar:
-            for chunk in target.storage.chunks(file, 4 << 20):
-                yield chunk
-                bar.update(len(chunk))
-
-    def build() -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-        try:
-            return coco_json.parse(chunks(), box_format)
-        except DataError as error:
-            raise error.at(file.path) from None
-
-    index = index_store.load("coco-1", build, storage=target.storage, root=root, files=[file], settings=box_format)
-    return AnnotatedImages(
-        index=index,
-        storage=target.storage,
+    file, training = _choose(listing, split)
+    index = _index(listing, file, box_format, bool(ignore_as_crowd), bool(drop_duplicates))
+    listing.describe([file.path])
+    spellings = [index.texts(column) for column in ("files", "urls") if column in index]
+    pictures = named_images.find(listing, spellings, file.path, images)
+    facts = index.metadata
+    class_map = classes.resolve(
+        dict(facts["declared"]),
+        where=file.path,
+        used=facts["used"],
+        parents=facts["parents"],
+        class_offset=class_offset,
+        class_names=class_names,
+    )
+    if class_names is None and training and (theirs := _training_classes(listing, training, class_offset)):
+        class_map = class_lists.follow_training(listing, class_map, theirs, training.path)
+    source = AnnotatedImages.of(
+        listing,
+        index,
+        pictures,
         name=file.path,
-        root=root,
-        location=image_files.locate(target, index, file.path, images),
-        classes=classes.resolve(
-            dict(index.metadata["declared"]),
-            where=file.path,
-            used=index.metadata["used"],
-            parents=index.metadata["parents"],
-            class_offset=class_offset,
-            class_names=class_names,
-        ),
+        root=paths.parent(file.path),
+        classes=class_map,
         exif=exif,
         check_sizes=check_sizes,
     )
+    source.keypoint_names = tuple(facts.get("keypoint_names") or ()) or None
+    return source
 
 
-def _annotation_files(target: Target) -> list[Entry]:
+def _index(listing: Listing, file: Entry, box_format: str, ignore_as_crowd: bool, drop_duplicates: bool) -> Index:
+    options: dict[str, Any] = {
+        "box_format": box_format,
+        "ignore_as_crowd": ignore_as_crowd,
+        "drop_duplicates": drop_duplicates,
+    }
+
+    def chunks() -> Iterator[bytes]:
+        with progress(label=f"Indexing {file.name}", total=file.size, unit="B") as bar:
+            for chunk in listing.storage.chunks(file, 4 << 20):
+                yield chunk
+                bar.update(len(chunk))
+
+    def parse() -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        with contextlib.suppress(UnicodeDecodeError):
+            return coco_json.parse(text.as_utf8(chunks()), **options)
+        samples = list(itertools.islice((chunk for chunk in chunks() if not chunk.isascii()), 4))
+        code_page = listing.encoding or text.guess(samples)
+        columns, metadata = coco_json.parse(text.as_utf8(chunks(), code_page), **options)
+        if not listing.encoding:
+            metadata["notes"]["encoding"] = text.guess_note(file.name, code_page, samples[0])
+        return columns, metadata
+
+    def build() -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        try:
+            return parse()
+        except DataError as error:
+            raise error.at(file.path) from None
+
+    is_plain = not (ignore_as_crowd or drop_duplicates or listing.encoding)
+    missed = "did not apply CVAT's rotations, and read all legacy text as Windows-1252"
+    return index_store.load(
+        "coco-2",
+        build,
+        storage=listing.storage,
+        root=paths.parent(file.path),
+        files=[file],
+        settings=[options, listing.encoding],
+        former=index_store.Former("coco-1", box_format, missed=lambda old: missed) if is_plain else None,
+    )
+
+
+def _training_classes(listing: Listing, file: Entry, class_offset: int | None) -> classes.ClassMap | None:
+    """The training split's file may be large, and writers put the categories at one of its ends."""
+    listing.watch(file.path)
+    try:
+        facts = coco_json.categories_in(listing.peek_text(file.path, _END_BYTES))
+        if facts is None and file.size > _END_BYTES:
+            with contextlib.suppress(OSError):  # An object that is stored compressed has no ranges.
+                end = listing.storage.read_range(file.path, file.size - _END_BYTES, _END_BYTES).lstrip(
+                    bytes(range(128, 256))
+                )
+                facts = None if text.is_legacy(end) else coco_json.categories_in(text.decode(end))
+        facts = facts or _index(listing, file, "xywh", False, False).metadata
+        declared = dict(facts["declared"])
+        return classes.resolve(
+            declared, where=file.path, parents=facts["parents"], class_offset=class_offset, quiet=True
+        )
+    except DataError as error:
+        listing.note("splits_disagree", f"The class ids cannot be compared with the training split's. {error}")
+        return None
+
+
+def _annotation_files(listing: Listing) -> list[Entry]:
     """The named files that are JSON, or else the COCO files nearest to the top of the named folders."""
-    if named := [entry for entry in target.files(0)[:_MOST_FILES_A_FOLDER] if _JSON_START.match(_head(target, entry))]:
-        return named if len(target.entries) == 1 else [e for e in named if _is_coco(target, e)]
-    for depth in (1, 2, 3):
-        folders = image_files.by_folder(entry for entry in target.files(depth) if entry.path[-5:].lower() == ".json")
-        candidates = [entry for entries in folders.values() for entry in entries[:_MOST_FILES_A_FOLDER]]
-        if found := [entry for entry in candidates if _is_coco(target, entry)]:
+    named = listing.files(0)
+    if len(listing.entries) > 1:
+        named = [file for file in named if paths.suffix(file.path) == ".json"]
+    named = [file for file in named[:_MOST_FILES_A_FOLDER] if not signatures.RECORD_NAME.search(file.name)]
+    if named := [file for file in named if _JSON_START.match(_head(listing, file))]:
+        if len(listing.entries) > 1:
+            return [file for file in named if _is_coco(listing, file)]
+        signature = signatures.signature_of(listing, named[0])
+        return [] if signature and signature.is_format and not _is_coco(listing, named[0]) else named
+    levels: dict[int, list[Entry]] = {}
+    for folder, files in by_folder(listing.with_suffix(".json")).items():
+        largest = max(files, key=lambda file: file.size)
+        candidates = sorted(
+            {
+                *spread(files, _MOST_FILES_A_FOLDER),
+                largest,
+                *(file for file in files[:4096] if _TELLING_NAME.search(file.name)),
+            }
+        )
+        levels.setdefault(folder.count("/"), []).extend(candidates)
+    for _, candidates in sorted(levels.items()):
+        if found := [file for file in spread(candidates, 512) if _is_coco(listing, file)]:
             return found
     return []
 
 
-def _is_coco(target: Target, entry: Entry) -> bool:
+def _is_coco(listing: Listing, entry: Entry) -> bool:
     # Passing over a failed copy would open the images as a dataset without annotations.
-    if not target.head(entry).strip(b"\0"):
+    if not listing.head(entry).strip(b"\0"):
         return _TELLING_NAME.search(entry.name) is not None
-    keys = _COCO_KEY.findall(_head(target, entry))
+    keys = signatures.COCO_KEY.findall(_head(listing, entry))
     # Label Studio's YOLO export has a notes.json of categories alone.
-    may_follow = entry.size > len(target.head(entry)) and entry.name != "notes.json"
+    may_follow = entry.size > len(listing.head(entry)) and entry.name != "notes.json"
     return "images" in keys or (bool(keys) and may_follow)
 
 
-def _head(target: Target, entry: Entry) -> str:
-    return text.decode(target.head(entry))
+def _head(listing: Listing, entry: Entry) -> str:
+    return text.decode(listing.head(entry))
 
 
-def _choose(target: Target, split: str | None) -> Entry:
-    files = _annotation_files(target) or target.files(0)
-    if not files:
-        raise DataError("This holds no COCO annotation file. Name the JSON file itself.", target.name)
+def _choose(listing: Listing, split: str | None) -> tuple[Entry, Entry | None]:
+    """The file to read; and the training split's, if that is another."""
+    every = _annotation_files(listing) or listing.files(0)
+    if not every:
+        raise DataError("This holds no COCO annotation file. Name the JSON file itself.", listing.name)
     # The official download also has captions and keypoints.
-    files = [entry for entry in files if entry.name.startswith("instances")] or files
+    parts = _by_split([entry for entry in every if entry.name.lower().startswith("instances")] or every)
+    if not splits.matching(parts, split):
+        parts = _by_split(every)
+    others = {name: [file.path] if split_names.mentioned(name) else [] for name, file in parts.items()}
+    file = parts[splits.select(listing, others, split)]
+    listing.other_splits = {name: changes for name, changes in listing.other_splits.items() if others[name]}
+    listing.set_aside((entry.path for entry in every), _OTHER_FILES)
+    if len(every) > 1 or not listing.folder:
+        listing.unused_images = _NOT_NAMED
+    training = splits.counterparts(listing, file.path).get("train")
+    if training is None and listing.split not in ("", "train") and len(named := splits.matching(parts, "train")) == 1:
+        training = parts[named[0]].path
+    return file, listing.find(training) if training else None
+
+
+def _by_split(files: list[Entry]) -> dict[str, Entry]:
     top = paths.common_folder(entry.path for entry in files)
     if len(files) == 1:
         top = paths.parent(top)
-    names = [image_files.stem(paths.relative(entry.path, top)) for entry in files]
+    names = [paths.stem(paths.relative(entry.path, top)) for entry in files]
     folders = [name.rpartition("/")[0] for name in names]
     if len(set(folders)) == len(files) > 1:
         names = [folder or name for folder, name in zip(folders, names, strict=True)]
-    return splits.choose(dict(zip(names, files, strict=True)), split, target.name)
+    return dict(zip(names, files, strict=True))

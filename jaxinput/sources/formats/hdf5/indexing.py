@@ -15,7 +15,7 @@ import numpy as np
 from jaxinput.errors import MAX_RECORD_BYTES, ConfigError, DataError
 from jaxinput.sources import paths
 from jaxinput.sources.formats.hdf5 import access, blocks, naming
-from jaxinput.sources.indexing import index_store
+from jaxinput.sources.indexing import index_file
 from jaxinput.sources.storage import Entry, Storage
 
 _SAMPLE_BYTES = 4096
@@ -71,7 +71,7 @@ def build(
 
     samples = (storage.read_range(entry.path, entry.size // 2, _SAMPLE_BYTES) for entry in entries)
     columns = {
-        **index_store.pack("names", (paths.relative(entry.path, root) for entry in entries)),
+        **index_file.pack("names", (paths.relative(entry.path, root) for entry in entries)),
         "starts": np.cumsum([0, *counts]),
         "samples": np.array([zlib.crc32(sample) for sample in samples]),
     }

@@ -1,11 +1,11 @@
 """What an HDF5 file does not say: which datasets hold the pictures and labels, and what their axes mean."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from jaxinput.errors import ConfigError, DataError
-from jaxinput.sources.discovery import splits
+from jaxinput.sources.discovery import split_names, splits
 from jaxinput.sources.formats.hdf5 import access
 
 PICTURES = ("video", "image")
@@ -15,18 +15,6 @@ PICTURE = "_picture"
 _PICTURE_NAMES = {"image", "img", "video", "clip", "frame", "rgb", "x", "data", "input", "feature"}
 _LABEL_NAMES = {"label", "y", "target"}
 _MOST_LISTED = 12
-
-
-def split_of(name: str) -> str:
-    """The split in a name such as "train/images", "X_train" or "val-003.h5"; "" if there is none."""
-    return next((word for word in _words(name) if splits.is_split(word)), "")
-
-
-def by_split(names: Iterable[str]) -> dict[str, list[str]]:
-    groups: dict[str, list[str]] = {}
-    for name in names:
-        groups.setdefault(split_of(name), []).append(name)
-    return groups
 
 
 def listing(found: Mapping[str, Any]) -> str:
@@ -45,7 +33,7 @@ def find_fields(found: Mapping[str, Any], split: str | None, where: str) -> dict
     """The picture's dataset, and the label's if one beside it is named so."""
     names = [name for name, item in found.items() if is_encoded(item) or (item.ndim > 2 and item.dtype.kind in "uif")]
     if names:
-        names = splits.choose(by_split(names), split, where)
+        names = splits.choose(split_names.group(names), split, where)
     names = [name for name in names if _meaning(name) in _PICTURE_NAMES] or names
     labels = [name for name in found if _meaning(name) in _LABEL_NAMES and name not in names]
     labels = [name for name in labels if names and _place(name) == _place(names[0])]
@@ -106,9 +94,9 @@ def _words(name: str) -> list[str]:
 
 
 def _meaning(name: str) -> str:
-    words = [word for word in _words(name.rpartition("/")[2]) if word != "set" and not splits.is_split(word)]
+    words = [word for word in _words(name.rpartition("/")[2]) if word != "set" and not split_names.is_split(word)]
     return " ".join(words).removesuffix("s")
 
 
 def _place(name: str) -> tuple[str, str]:
-    return name.rpartition("/")[0], split_of(name)
+    return name.rpartition("/")[0], split_names.mentioned(name)

@@ -10,21 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from jaxinput.counters import logger
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.example import Example
 from jaxinput.settings import Natural, convert
 from jaxinput.source import Source, digest
 from jaxinput.sources import paths
-from jaxinput.sources.discovery import classes, image_files, splits
-from jaxinput.sources.discovery.listing import Target
+from jaxinput.sources.discovery import classes, image_files, split_names, splits
+from jaxinput.sources.discovery.listing import Listing, spread
 from jaxinput.sources.formats.hdf5 import access, blocks, indexing, naming
-from jaxinput.sources.indexing import index_store
+from jaxinput.sources.indexing import index_file, index_store
 from jaxinput.sources.storage import Entry, Storage
 
 _MAGIC = b"\x89HDF\r\n\x1a\n"
 _SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
-_DEPTH = 4
 _MOST_HANDLES = 32
 
 
@@ -33,7 +31,7 @@ class Hdf5Source(Source):
 
     def __init__(
         self,
-        index: index_store.Index,
+        index: index_file.Index,
         root: str,
         storage: Storage,
         span: range,
@@ -75,7 +73,7 @@ class Hdf5Source(Source):
     def fingerprint(self) -> str:
         facts = {key: value for key, value in self._index.metadata.items() if key != "notes"}
         classes = sorted(self.class_names.items()), list(self._class_map.pipeline_ids.items())
-        return digest(self._index.checksum(), facts, classes, self._span.start, self._span.stop)
+        return digest(self._index.checksums(), facts, classes, self._span.start, self._span.stop)
 
     @property
     def fingerprint_v1(self) -> str:
@@ -154,17 +152,16 @@ def _open_dataset(process: int, path: str, name: str) -> Any:
     return dataset
 
 
-def recognises(target: Target) -> bool:
+def recognises(listing: Listing) -> bool:
     """Not for a folder of pictures with a model's weights among them."""
-    files = target.files(_DEPTH)
-    named = [entry for entry in files if entry.name.lower().endswith(_SUFFIXES)]
-    if not any(_is_hdf5(target, entry) for entry in named[:8] or files[:8]):
+    named = listing.with_suffix(*_SUFFIXES)
+    if not any(_is_hdf5(listing, entry) for entry in spread(named or listing.files(), 8)):
         return False
-    return max(len(named), 1) >= sum(image_files.is_image(target, entry) for entry in set(files) - set(named))
+    return max(len(named), 1) >= image_files.count_named(listing)
 
 
 def open(
-    target: Target,
+    listing: Listing,
     *,
     fields: Mapping[str, str] | None = None,
     axes: str | None = None,
@@ -189,52 +186,56 @@ def open(
         raise ConfigError('fields must name a dataset, and not both a video and an image, as in {"video": "clips"}.')
     if axes is not None:
         naming.check_axes(axes)
-    root = target.folder or paths.common_folder(entry.path for entry in target.entries)
-    entries, split = _files(target, root, convert(split, str | None, "split"))
+    root = listing.folder or paths.common_folder(entry.path for entry in listing.entries)
+    entries, split = _files(listing, root, convert(split, str | None, "split"))
     if fields is not None and split is not None:
         raise ConfigError(f"fields= names the datasets already, so split={split!r} has nothing to choose. Drop it.")
     settings: dict[str, Any] = {"fields": fields, "axes": axes, "split": split}
-    build = functools.partial(indexing.build, entries, target.storage, root, **settings)
+    build = functools.partial(indexing.build, entries, listing.storage, root, **settings)
     # Labels get edited in place, so a stored index is held against all of a file's content, and not a sample.
-    index = index_store.load("hdf5-1", build, storage=target.storage, root=root, files=entries, settings=settings)
+    index = index_store.load("hdf5-1", build, storage=listing.storage, root=root, files=entries, settings=settings)
     for note in index.metadata["notes"]:
-        logger.warning("%s: %s", target.name, note)
+        listing.note("hdf5_datasets", note)
+    listing.claim(entries)
     total = int(index["starts"][-1])
     if not total:
-        raise DataError("The datasets have no entries.", target.name)
+        raise DataError("The datasets have no entries.", listing.name)
     span = range(convert(start, Natural, "start"), total if end is None else convert(end, Natural, "end"))
     if not span or span.stop > total:
         raise ConfigError(
-            f"start={start} and end={end} do not fit {target.name}, which has {total} records. They need "
+            f"start={start} and end={end} do not fit {listing.name}, which has {total} records. They need "
             f"0 <= start < end <= {total}."
         )
     declared = {name: name for name in index.metadata["label_names"]}
-    class_map = classes.resolve(declared, where=target.name, class_names=class_names, first=0)
-    source = Hdf5Source(index, root, target.storage, span, class_map, entries)
+    class_map = classes.resolve(declared, where=listing.name, class_names=class_names, first=0)
+    source = Hdf5Source(index, root, listing.storage, span, class_map, entries)
     if source.holds_fractions():
-        logger.warning(
-            "%s: The first picture's values are at most 1, but the recipes' mean_rgb and stddev_rgb are for 0..255 by "
+        listing.note(
+            "scaled_pixels",
+            "The first picture's values are at most 1, but the recipes' mean_rgb and stddev_rgb are for 0..255 by "
             "default. Give them in the data's units, or use 0 and 1 to leave the values alone.",
-            target.name,
         )
     return source
 
 
-def _files(target: Target, root: str, split: str | None) -> tuple[list[Entry], str | None]:
+def _files(listing: Listing, root: str, split: str | None) -> tuple[list[Entry], str | None]:
     """The files to read, and the split if it is still to be chosen inside them."""
-    files = target.files(_DEPTH)
-    if any(entry.is_dir for entry in target.entries):
-        named = [entry for entry in files if entry.name.lower().endswith(_SUFFIXES) or entry in target.entries]
-        files = named or [entry for entry in files if _is_hdf5(target, entry)]
+    files = listing.files()
+    if any(entry.is_dir for entry in listing.entries):
+        named = [entry for entry in files if entry.name.lower().endswith(_SUFFIXES) or entry in listing.entries]
+        files = named or [entry for entry in files if _is_hdf5(listing, entry)]
     if not files:
-        raise DataError("There is no HDF5 file here. Check the path.", target.name)
+        raise DataError("There is no HDF5 file here. Check the path.", listing.name)
     by_name = {paths.relative(entry.path, root): entry for entry in files}
-    groups = naming.by_split(by_name)
-    if not any(groups) or (split is None and not target.folder):
+    groups = split_names.group(by_name)
+    if not any(groups) or (split is None and not listing.folder):
         return files, split
-    return [by_name[name] for name in splits.choose(groups, split, target.name)], None
+    chosen = splits.select(
+        listing, {key: [by_name[name].path for name in names] for key, names in groups.items()}, split
+    )
+    return [by_name[name] for name in groups[chosen]], None
 
 
-def _is_hdf5(target: Target, entry: Entry) -> bool:
+def _is_hdf5(listing: Listing, entry: Entry) -> bool:
     """The signature may follow a user block, as it does in MATLAB's files."""
-    return entry.size > 0 and any(target.head(entry).startswith(_MAGIC, at) for at in (0, 512, 1024, 2048))
+    return entry.size > 0 and any(listing.head(entry).startswith(_MAGIC, at) for at in (0, 512, 1024, 2048))

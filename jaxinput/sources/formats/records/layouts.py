@@ -4,13 +4,14 @@ import base64
 import binascii
 import contextlib
 import difflib
+import hashlib
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxinput.errors import MAX_INSTANCES, ConfigError, DataError
+from jaxinput.errors import MAX_INSTANCES, MAX_RECORD_BYTES, ConfigError, DataError
 from jaxinput.example import Example
 from jaxinput.ops import boxes, codecs
 from jaxinput.sources import orientation
@@ -50,7 +51,36 @@ CONVERTED_KEYS = {
     "packed": "jaxinput/fields",
     "exact_id": "jaxinput/id",
 }
+#: The roles that only TFDS's `features.json` assigns, and the field that each is decoded into.
+DECODED_ROLES = {"video_frames": "video", "label_image": "label_map"}
+#: As the key of `classes`: the objects' classes are their `class_text`, or are all the same.
+BY_TEXT, ONE_CLASS = "(class_text)", "(one class)"
 _NSYNTH_SAMPLE_RATE = 16_000
+
+
+class BoxForm(NamedTuple):
+    """How the four numbers of a box are stored."""
+
+    order: str = "yxyx"
+    in_pixels: bool = False
+    #: Whether y counts from the bottom edge.
+    upside_down: bool = False
+
+    def fractions(self, stored: np.ndarray, height: int, width: int) -> np.ndarray:
+        """float32 (ymin, xmin, ymax, xmax)."""
+        corners = stored if self.order == "yxyx" else stored[:, [1, 0, 3, 2]]
+        if self.order == "xywh":
+            corners = np.hstack([corners[:, :2], corners[:, :2] + corners[:, 2:]])
+        if self.in_pixels:
+            corners = (corners / np.array([height, width, height, width], np.float64)).astype(np.float32)
+        if self.upside_down:
+            corners = np.stack([1 - corners[:, 2], corners[:, 1], 1 - corners[:, 0], corners[:, 3]], axis=1)
+        return corners
+
+
+def text_id(text: str) -> int:
+    """The number that stands for a class which the records only spell out."""
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest())
 
 
 def checked_keys(keys: Mapping[str, str | None] | None) -> dict[str, str | None]:
@@ -80,8 +110,15 @@ def choose_keys(sample: Features, given: Mapping[str, str | None]) -> dict[str, 
     else:
         del keys["boxes"]
     keys = {role: key for role, key in {**keys, **given}.items() if key is not None}
-    if "image" not in keys and "audio" not in keys:
+    if not keys.keys() & {"image", "audio", "video_frames"}:
         return {}
+    has_boxes = keys.get("boxes", keys.get("ymin", "")) in sample
+    is_labelled = sample.kind(keys.get("label", "")) and "classes" not in given
+    if keys.get("classes", "") not in sample and not given.get("classes") and not is_labelled:
+        if keys.get("class_text", "") in sample:
+            keys["classes"] = BY_TEXT
+        elif any(given.get(role) for role in ("boxes", *CORNERS)) or ("classes" in given and has_boxes):
+            keys["classes"] = ONE_CLASS
     return keys
 
 
@@ -91,12 +128,23 @@ class Layout:
     With no `keys`, the records hold no image or sound that we know of, and every feature is given as stored.
     """
 
-    def __init__(self, keys: Mapping[str, str], exif: str = "auto", sample_rate: int | None = None) -> None:
-        self.keys, self.exif, self.sample_rate = dict(keys), exif, sample_rate
-        self._extras = {name: key for name, key in keys.items() if name not in {**KEYS, **CONVERTED_KEYS}}
+    def __init__(
+        self,
+        keys: Mapping[str, str],
+        exif: str = "auto",
+        sample_rate: int | None = None,
+        box_form: BoxForm | None = None,
+    ) -> None:
+        self.keys, self.exif, self.sample_rate, self.box_form = dict(keys), exif, sample_rate, box_form or BoxForm()
+        self._extras = {name: key for name, key in keys.items() if name not in {*KEYS, *CONVERTED_KEYS, *DECODED_ROLES}}
 
-    def read(self, features: Features, geometry: Geometry | None = None) -> tuple[Example, Geometry | None]:
-        """The example, and its image's geometry, which need not be found again if it is passed in."""
+    def read(
+        self, features: Features, geometry: Geometry | None = None, *, decode: bool = True
+    ) -> tuple[Example, Geometry | None]:
+        """The example, and its image's geometry, which need not be found again if it is passed in.
+
+        Without `decode`, a video and a label map are None.
+        """
         keys = self.keys
         if not keys:
             return {key: features.as_stored(key) for key in features}, None
@@ -111,6 +159,10 @@ class Layout:
                 example["orientation"] = geometry[2]
         elif isinstance(example.get("image"), np.ndarray) and example["image"].ndim >= 2:
             geometry = (*example["image"].shape[:2], 1)
+        if "video_frames" in keys:
+            example["video"] = _video(features.values(keys["video_frames"], BYTES)) if decode else None
+        if "label_image" in keys and geometry is not None:
+            example["label_map"] = _label_map(features.one(keys["label_image"], BYTES), geometry) if decode else None
         labels = features.values(keys.get("label"), INTEGERS)
         if geometry is not None:
             self._add_instances(example, features, geometry, labelled=len(labels) == 1)
@@ -169,7 +221,7 @@ class Layout:
 
     def _add_instances(self, example: Example, features: Features, geometry: Geometry, labelled: bool) -> None:
         keys = self.keys
-        classes = features.values(keys.get("classes"), INTEGERS)
+        classes = self._classes(features)
         count = len(classes)
         if labelled and not count:  # ImageNet's converter also writes boxes without classes, as cropping hints.
             return
@@ -180,9 +232,11 @@ class Layout:
         else:
             columns = [self._column(features, corner, FLOATS, count) for corner in CORNERS]
             fractions = np.array(list(zip(*columns, strict=True)), np.float32).reshape(count, 4)
-        if not count and keys.get("classes", "") not in features:
+        if not count and keys.get("classes", "") not in features and keys.get("classes") not in (BY_TEXT, ONE_CLASS):
             return
-        example["boxes"] = boxes.to_pixels(fractions, geometry[0], geometry[1])
+        example["boxes"] = boxes.to_pixels(
+            self.box_form.fractions(fractions, geometry[0], geometry[1]), geometry[0], geometry[1]
+        )
         example["classes"] = classes[:] if count else []
         if crowds := self._column(features, "is_crowd", INTEGERS, count, optional=True):
             example["is_crowd"] = np.array(crowds, np.bool_)
@@ -191,6 +245,15 @@ class Layout:
             example["areas"] = np.array(areas, np.float32)
         if masks := self._column(features, "masks", BYTES, count, optional=True):
             example["masks"] = [mask or None for mask in masks]
+
+    def _classes(self, features: Features) -> Sequence[int]:
+        key = self.keys.get("classes")
+        if key == BY_TEXT:
+            return [text_id(text) for text in self.texts(features, "class_text")]
+        if key == ONE_CLASS:
+            each = 4 if "boxes" in self.keys else 1
+            return [1] * (len(features.values(self.keys.get("boxes", self.keys.get("ymin")), FLOATS)) // each)
+        return features.values(key, INTEGERS)
 
     def _column(
         self, features: Features, role: str, kind: str, count: int, each: int = 1, optional: bool = False
@@ -202,6 +265,29 @@ class Layout:
                 f"has {count}. Every object needs a class and a box; fix the writer, or see keys=."
             )
         return values[:] if values else []
+
+
+def _video(frames: Sequence[bytes]) -> np.ndarray:
+    if not frames:
+        raise DataError("The video has no frames.")
+    size = codecs.image_size(frames[0])
+    if len(frames) * math.prod(size) * 3 > MAX_RECORD_BYTES:
+        raise DataError(
+            f"The video's {len(frames):,} frames are past the limit of {MAX_RECORD_BYTES:,} bytes. Cut it up."
+        )
+    video = np.empty((len(frames), *size, 3), np.uint8)
+    for number, frame in enumerate(frames):
+        if codecs.image_size(frame) != size:
+            raise DataError(f"Frame {number} of the video has another size than the first.")
+        video[number] = codecs.decode(frame)
+    return video
+
+
+def _label_map(data: bytes | None, geometry: Geometry) -> np.ndarray:
+    values = codecs.decode_values(data or b"")
+    if values.shape != tuple(geometry[:2]):
+        raise DataError(f"The label map has the size {values.shape}, but its image has {tuple(geometry[:2])}.")
+    return values
 
 
 def _extra(features: Features, key: str) -> Any:

@@ -1,43 +1,48 @@
-"""Finds the record files that a target means, and opens them."""
+"""Finds the record files that a listing means, and opens them."""
 
 import collections
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
-from jaxinput.counters import logger
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.example import Example
 from jaxinput.source import Source
 from jaxinput.sources import orientation, paths
+from jaxinput.sources.discovery import image_files, split_names, splits
+from jaxinput.sources.discovery import label_map as label_maps
 from jaxinput.sources.discovery.classes import ClassNames
-from jaxinput.sources.discovery.listing import PathLike, Target
+from jaxinput.sources.discovery.listing import NEAR, Listing, PathLike, Reason
+from jaxinput.sources.discovery.signatures import RECORD_NAME
 from jaxinput.sources.formats.records import class_ids, files, indexing, layouts
-from jaxinput.sources.formats.records import label_map as label_maps
 from jaxinput.sources.formats.records.record_sources import ExampleSource, ParsedSource, Records
+from jaxinput.sources.indexing import index_store
 from jaxinput.sources.storage import Entry
 
 _DEPTH = 2
 _SNIFFED = 16
-_RECORD_NAME = re.compile(r"(\.(tf_?rec(ord)?s?|records?|array_?record)|-[0-9]+-of-[0-9]+)(\.(gz|zlib|z))?$", re.I)
 _ARRAY_RECORD_NAME = re.compile(r"\.array_?record", re.I)
-_MEDIA_NAME = re.compile(r"\.(jpe?g|png|webp|bmp|gif|tiff?|xml|wav|flac|mp4|avi|partial|gstmp|tmp)$", re.I)
+_MEDIA_SUFFIXES = {*image_files.SUFFIXES, ".xml", ".wav", ".flac", ".mp4", ".avi", ".partial", ".gstmp", ".tmp"}
 _NOTES_NAME = re.compile(r"(^(README|LICENSE|_SUCCESS)|\.(pbtxt|txt|json|csv|md|ya?ml|idx|index|config|py|sh))$", re.I)
 _SHARD = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)(.*)")
-_SPLIT = re.compile(r"(?<![a-z])(train|val|valid|validation|dev|eval|test)(?:ing)?(?![a-z])")
-_SAME_SPLIT = {"valid": "val", "validation": "val", "training": "train", "testing": "test"}
+_NO_RECORDS = Reason("unread_data", "Files that hold no records", "If they should, copy or write them again.")
+_BESIDE_RECORDS = Reason("other_files", "Notes and tables beside the records")
 
 
-def recognises(target: Target) -> bool:
-    candidates = sorted(_candidates(target), key=lambda entry: not _RECORD_NAME.search(entry.name))[:_SNIFFED]
+def recognises(listing: Listing) -> bool:
+    candidates = _candidates(listing)
+    telling = [entry for entry in candidates if RECORD_NAME.search(entry.name)]
     # A damaged file with a telling name is ours too, so that the message says what is wrong with it.
-    named = not target.folder and all(_RECORD_NAME.search(entry.name) for entry in target.entries)
-    named |= any(_RECORD_NAME.search(entry.name) and not entry.size for entry in candidates)
-    return named or any(files.kind_of(target.head(entry)) for entry in candidates)
+    if (not listing.folder and telling == listing.entries) or any(not entry.size for entry in telling):
+        return True
+    # Through a mount, reading a file's start fetches all of it. An index beside the files spares that.
+    if telling and listing.find(paths.join(paths.parent(telling[0].path), index_store.FOLDER_NAME)):
+        return True
+    return any(files.kind_of(listing.head(entry)) for entry in (telling + candidates)[:_SNIFFED])
 
 
 def open(
-    target: Target,
+    listing: Listing,
     *,
     split: str | None = None,
     keys: Mapping[str, str | None] | None = None,
@@ -45,103 +50,118 @@ def open(
     label_map: PathLike | Literal[False] | None = None,
     class_names: ClassNames | None = None,
     class_offset: int | None = None,
+    boxes_in_pixels: bool = False,
     exif: str = "auto",
     sample_rate: int | None = None,
 ) -> Source:
     """Opens TFRecord or ArrayRecord files. docs/records.md describes the options."""
-    storage, entries = target.storage, _in_split(_record_files(target), split, target)
-    _check_shards(entries, target)
+    entries = _in_split(listing, _record_files(listing), split)
+    _check_shards(entries, listing)
+    listing.claim(entries)
     if parse is not None:
-        if keys or label_map or class_offset is not None or exif != "auto" or sample_rate:
+        if keys or label_map or class_offset is not None or boxes_in_pixels or exif != "auto" or sample_rate:
             raise ConfigError("parse= makes the whole example, so only split= and class_names= go with it.")
-        return ParsedSource(_records(target, entries, None, exif), parse, class_names)
+        return ParsedSource(_records(listing, entries, None, exif), parse, class_names)
 
-    records = _records(target, entries, layouts.checked_keys(keys), orientation.check_setting(exif))
-    facts = records.index.metadata
-    if not facts["keys"]:
-        logger.warning(
-            "%s: no image or sound was found, so examples hold the features as stored: %s. "
-            "If one is an image, name it, as in keys={'image': ...}.",
-            *(target.name, ", ".join(facts["fields"])),
-        )
+    given, box_form = layouts.checked_keys(keys), layouts.BoxForm(in_pixels=bool(boxes_in_pixels))
+    records = _records(listing, entries, given, orientation.check_setting(exif), box_form)
     if label_map is None:
-        found = _find_label_map(target, entries, dict(facts["class_texts"]))
+        found = _find_label_map(listing, entries, dict(records.index.metadata["class_texts"]))
     else:
-        found = label_maps.read(storage, paths.normalise(label_map)) if label_map else None
-    maps = class_ids.resolve(
-        records.index, where=target.name, label_map=found, class_offset=class_offset, class_names=class_names
-    )
-    return ExampleSource(records, layouts.Layout(facts["keys"], exif, sample_rate), *maps)
+        found = label_maps.read(listing, paths.normalise(label_map)) if label_map else None
+    if found and "classes" not in given and (shared := class_ids.shared_ids(records.index, found)):
+        listing.note(
+            "class_names_differ",
+            f"The records give the id {shared[0][0]} to {' and '.join(map(repr, shared[0][1][:4]))}, so classes go by "
+            f"their names in {listing.relative(found.path)}. Pass label_map=False to go by the stored ids.",
+        )
+        records = _records(listing, entries, {**given, "classes": None}, exif, box_form)
+    index = records.index
+    maps = class_ids.resolve(listing, index, label_map=found, class_offset=class_offset, class_names=class_names)
+    return ExampleSource(records, layouts.Layout(index.metadata["keys"], exif, sample_rate, box_form), *maps)
 
 
-def _records(target: Target, entries: list[Entry], keys: Mapping[str, str | None] | None, exif: str) -> Records:
+def _records(
+    listing: Listing,
+    entries: list[Entry],
+    keys: Mapping[str, str | None] | None,
+    exif: str,
+    box_form: layouts.BoxForm | None = None,
+) -> Records:
     if empty := [entry for entry in entries if not entry.size and _ARRAY_RECORD_NAME.search(entry.name)]:
         raise DataError("The file is empty, which an ArrayRecord never is. Copy or write it again.", empty[0].path)
     if not any(entry.size for entry in entries):
         raise DataError("The file is empty. Check that writing or copying finished.", entries[0].path)
-    index = indexing.load(target.storage, entries, keys, exif)
+    index = indexing.load(listing.storage, entries, keys, exif, box_form=box_form)
     families = {kind in (files.ARRAY_RECORD, files.GROUPED) for kind in index.metadata["kinds"]}
-    if len(families) > 1 and target.folder:
-        raise DataError("This holds both TFRecord and ArrayRecord files. Name one kind, by a pattern.", target.name)
+    if len(families) > 1 and listing.folder:
+        raise DataError("This holds both TFRecord and ArrayRecord files. Name one kind, by a pattern.", listing.name)
     if not len(index["frames"]):
-        raise DataError("There are no records. Check that writing finished.", target.name)
-    return Records(target.storage, entries, index)
+        raise DataError("There are no records. Check that writing finished.", listing.name)
+    return Records(listing.storage, entries, index)
 
 
-def _candidates(target: Target) -> list[Entry]:
-    if len(target.entries) == 1 and not target.folder:
-        return target.entries
+def _candidates(listing: Listing) -> list[Entry]:
+    if len(listing.entries) == 1 and not listing.folder:
+        return listing.entries
+    depth = _DEPTH if listing.reach == NEAR else listing.reach
+    groups = listing.by_suffix(depth)
+    if groups.keys() <= _MEDIA_SUFFIXES:
+        return []
     # A conversion in a subfolder is a dataset of its own. Read as plain records it would lose its masks and names.
-    nested = {entry for entry in target.files(_DEPTH) if entry.name.startswith(files.CONVERTED_PREFIX)}
-    nested -= set(target.files(1))
-    return [entry for entry in target.files(_DEPTH) if entry not in nested and not _MEDIA_NAME.search(entry.name)]
+    top = {
+        listing.root,
+        *(entry.path for entry in listing.entries),
+        *(paths.parent(entry.path) for entry in listing.files(0)),
+    }
+    media = {file.path for suffix in groups.keys() & _MEDIA_SUFFIXES for file in groups[suffix]}
+    return [
+        entry
+        for entry in listing.files(depth)
+        if entry.path not in media
+        and (f"/{files.CONVERTED_PREFIX}" not in entry.path or paths.parent(entry.path) in top)
+    ]
 
 
-def _record_files(target: Target) -> list[Entry]:
+def _record_files(listing: Listing) -> list[Entry]:
     """A file counts if it is named alone, has a telling name, or starts as records do."""
-    candidates = _candidates(target)
-    if candidates == target.entries and len(candidates) == 1:
+    candidates = _candidates(listing)
+    if candidates == listing.entries and len(candidates) == 1:
         return candidates
 
     def holds_records(entry: Entry) -> bool:
-        return bool(_RECORD_NAME.search(entry.name) or files.kind_of(target.head(entry)))
+        return bool(RECORD_NAME.search(entry.name) or files.kind_of(listing.head(entry)))
 
-    verdicts = dict(zip(candidates, target.storage.map(holds_records, candidates, near=target.name), strict=True))
+    verdicts = dict(zip(candidates, listing.storage.map(holds_records, candidates, near=listing.name), strict=True))
     entries = [entry for entry in candidates if verdicts[entry]]
     if not entries:
-        raise DataError("There is no TFRecord or ArrayRecord file here. Check the path.", target.name)
-    if others := [entry for entry in candidates if not verdicts[entry] and not _NOTES_NAME.search(entry.name)]:
-        logger.warning("Left out %d files that hold no records, such as %s.", len(others), others[0].path)
+        raise DataError("There is no TFRecord or ArrayRecord file here. Check the path.", listing.name)
+    for entry in (entry for entry in candidates if not verdicts[entry]):
+        listing.set_aside([entry.path], _BESIDE_RECORDS if _NOTES_NAME.search(entry.name) else _NO_RECORDS)
     return entries
 
 
-def _in_split(entries: list[Entry], split: str | None, target: Target) -> list[Entry]:
-    """A file belongs to the split that its name, or the name of its folder inside the target, mentions."""
-    root = target.folder or paths.common_folder(entry.path for entry in entries)
-    names = {entry: paths.relative(entry.path, root).lower() for entry in entries}
-    splits = {entry: _split_of(name) for entry, name in names.items()}
-    offered = sorted({name for name in splits.values() if name})
-    if split is None:
-        if target.folder and len(offered) > 1:
-            raise DataError(f"This holds the splits {', '.join(offered)}. Pass split=, or a pattern.", target.name)
+def _in_split(listing: Listing, entries: list[Entry], split: str | None) -> list[Entry]:
+    """A file belongs to the split that its name, or the name of its folder inside the named one, mentions."""
+    root = listing.folder or paths.common_folder(entry.path for entry in entries)
+    by_name = {paths.relative(entry.path, root): entry for entry in entries}
+    groups = split_names.group(by_name)
+    if split is None and (not listing.folder or len(groups.keys() - {""}) < 2):
         return entries
-    wanted = str(split).lower()
-    chosen = [entry for entry in entries if splits[entry] == _SAME_SPLIT.get(wanted, wanted)]
-    if not chosen:
-        word = re.compile(rf"(?<![a-z]){re.escape(wanted)}(?![a-z])")
-        chosen = [entry for entry in entries if word.search(names[entry])]
-    if not chosen:
-        advice = f"The splits are: {', '.join(offered)}." if offered else "Leave split= out."
-        raise ConfigError(f"No record file in {target.name} is named for the split {split!r}. {advice}")
-    return chosen
+    if split is not None and not splits.matching(groups, split):
+        # Any other word of the names may choose too, as "holdout" does.
+        if named := [name for name in by_name if split_names.means(str(split), name)]:
+            groups = {key: [name for name in names if name not in named] for key, names in groups.items()} | {
+                split: named
+            }
+        elif not any(groups):
+            splits.require(listing, root, split)
+            return entries
+    parts = {key: [by_name[name].path for name in names] for key, names in groups.items() if key and names}
+    return [by_name[name] for name in groups[splits.select(listing, parts, split)]]
 
 
-def _split_of(name: str) -> str | None:
-    match = _SPLIT.search(name)
-    return _SAME_SPLIT.get(match[1], match[1]) if match else None
-
-
-def _check_shards(entries: Sequence[Entry], target: Target) -> None:
+def _check_shards(entries: Sequence[Entry], listing: Listing) -> None:
     """Shards' names say how many there are. Naming a few is a choice; a gap in a folder is not."""
     sets = collections.defaultdict(set)
     for entry in entries:
@@ -152,19 +172,19 @@ def _check_shards(entries: Sequence[Entry], target: Target) -> None:
             missing = next(number for number in range(len(present) + 1) if number not in present)
             name = f"{stem}-{missing:0{len(total)}}-of-{total}{suffix}"
             problem = f"only {len(present)} of {int(total)} shards, without {name}"
-            if target.folder:
-                raise DataError(f"There are {problem}. Finish the copy, or name the files by a pattern.", target.name)
+            if listing.folder:
+                raise DataError(f"There are {problem}. Finish the copy, or name the files by a pattern.", listing.name)
             if len(entries) > 1:
-                logger.warning("Reading %s.", problem)
+                listing.note("missing_shards", f"Reading {problem}.")
 
 
-def _find_label_map(target: Target, entries: Sequence[Entry], texts: Mapping[int, str]) -> label_maps.LabelMap | None:
-    """Looks beside the records, and above them if their folder is a split's or is inside the target."""
+def _find_label_map(listing: Listing, entries: Sequence[Entry], texts: Mapping[int, str]) -> label_maps.LabelMap | None:
+    """Looks beside the records, and above them if their folder is a split's or is inside the listing."""
     folder = paths.common_folder(entry.path for entry in entries)
     folders = [folder]
-    if _split_of(paths.basename(folder).lower()) or target.folder not in (None, folder):
+    if split_names.mentioned(paths.basename(folder)) or listing.folder not in (None, folder):
         folders.append(paths.parent(folder))
     for folder in folders:
-        if found := label_maps.find(target.storage, target.listdir(folder), texts):
+        if found := label_maps.find(listing, listing.listdir(folder), texts):
             return found
     return None

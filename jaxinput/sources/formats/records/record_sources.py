@@ -5,23 +5,27 @@ import functools
 import hashlib
 import itertools
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxinput.counters import logger
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.example import Example
 from jaxinput.source import Source, digest
 from jaxinput.sources import paths
 from jaxinput.sources.discovery.classes import ClassMap, ClassNames, resolve
 from jaxinput.sources.formats.records import files
-from jaxinput.sources.formats.records.indexing import NO_LABEL
-from jaxinput.sources.formats.records.layouts import Layout
+from jaxinput.sources.formats.records.indexing import NO_LABEL, first_pixel_value
+from jaxinput.sources.formats.records.layouts import BoxForm, Layout
 from jaxinput.sources.formats.records.tf_example import Features
-from jaxinput.sources.indexing.index_store import Index
+from jaxinput.sources.indexing.index_file import Index
+from jaxinput.sources.indexing.table import not_a_fraction
 from jaxinput.sources.storage import Entry, Storage
+
+_AS_PIXELS = "To read them as they are, pass boxes_in_pixels=True."
+_ABOUT_OBJECTS = re.compile("box|label|class|categ|mask|segm|keypoint|landmark|target", re.IGNORECASE)
 
 Spans = Sequence[tuple[int, int]]
 
@@ -73,13 +77,11 @@ class _RecordSource(Source):
     def __init__(self, records: Records) -> None:
         self._records = records
         self.remote = records.remote
-        #: What is amiss with the dataset as a whole, as kind and message, for `jaxinput check`.
         self.notes: dict[str, str] = {}
         if empty := records.empty_files():
             self.notes["empty_files"] = (
                 f"Files hold no records ({len(empty)}, such as {empty[0]}). Check that writing or copying finished."
             )
-            logger.warning("%s", self.notes["empty_files"])
 
     def __len__(self) -> int:
         return len(self._records)
@@ -106,12 +108,18 @@ class ExampleSource(_RecordSource):
         self._filled = self._fields & _DEFAULTS.keys() if layout.keys else frozenset()
         named = classes if "boxes" in fields else labels
         self.class_names, self.category_ids = named.names, named.category_ids
+        self._in_pixels = self._index.metadata.get("in_pixels") and "packed" not in layout.keys
+        if self._in_pixels:
+            self.notes["box_format"] = f"The boxes are stored in pixels, where fractions belong. {_AS_PIXELS}"
+        self._note_unread_keys()
 
     def read(self, index: int) -> Example:
         payload, geometry = self._records.read(index)
-        example, _ = self._layout.read(Features(payload), geometry)
+        example, size = self._layout.read(Features(payload), geometry)
         if not self._layout.keys:
             return example
+        if self._in_pixels and size and "boxes" in example and (value := first_pixel_value(example["boxes"], size)):
+            raise DataError(f"{not_a_fraction(value)} {_AS_PIXELS}")
         if "classes" in example:
             example["classes"] = self._classes.convert(example["classes"])
         if example.get("label", NO_LABEL) != NO_LABEL:
@@ -131,7 +139,9 @@ class ExampleSource(_RecordSource):
     @functools.cached_property
     def fingerprint_v1(self) -> str:
         ids = [list(mapping.pipeline_ids.items()) for mapping in (self._classes, self._labels)]
-        return self._records.fingerprint(self._layout.keys, self._layout.exif, self._layout.sample_rate, ids)
+        layout = self._layout
+        box_form = [] if layout.box_form == BoxForm() else [layout.box_form]
+        return self._records.fingerprint(layout.keys, layout.exif, layout.sample_rate, ids, *box_form)
 
     @property
     def fields(self) -> frozenset[str]:
@@ -158,6 +168,30 @@ class ExampleSource(_RecordSource):
         else:
             classes = self._labels.lookup(self._records.column(self._index["labels"]))
         return positions[classes >= 0], classes[classes >= 0]
+
+    def _note_unread_keys(self) -> None:
+        facts, keys = self._index.metadata, self._layout.keys
+        if not keys:
+            self.notes["unread_keys"] = (
+                f"No image or sound was found, so examples hold the features as stored: {', '.join(facts['fields'])}. "
+                "If one is an image, name it, as in keys={'image': ...}."
+            )
+        elif unread := [key for key in facts.get("stored_keys", ()) if key not in keys.values()]:
+            listed = f"The records have keys that are not read: {', '.join(unread)}."
+            has_labels = facts["classes"] or facts["labels"] or "label_map" in facts["fields"]
+            if not has_labels and (telling := list(filter(_ABOUT_OBJECTS.search, unread))):
+                key = next((key for key in telling if "box" in key), telling[0])
+                self.notes["unread_keys"] = (
+                    f"No labels were found. {listed} If one holds them, name it, as in "
+                    f"keys={{{'boxes' if 'box' in key else 'label'!r}: {key!r}}}."
+                )
+            else:
+                self.notes["other_keys"] = f"{listed} keys={{NAME: KEY}} adds one to the examples."
+
+    def unread_labels(self) -> str | None:
+        return super().unread_labels() or (
+            None if self._fields & {"label", "classes"} else self.notes.get("other_keys")
+        )
 
 
 class ParsedSource(_RecordSource):

@@ -11,22 +11,24 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from jaxinput.coco_classes import COCO_IDS
+from jaxinput.coco_classes import COCO_IDS, PANOPTIC_IDS
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.example import Example
 from jaxinput.source import Source
 from jaxinput.sources import orientation, paths
-from jaxinput.sources.discovery.classes import CategoryId, ClassMap, ClassNames
-from jaxinput.sources.discovery.listing import PathLike, Target
+from jaxinput.sources.discovery import classes, split_names
+from jaxinput.sources.discovery.classes import ClassNames
+from jaxinput.sources.discovery.listing import NEAR, OTHER_SPLIT, Listing, PathLike, Reason
 from jaxinput.sources.formats.records import class_ids, indexing, layouts
 from jaxinput.sources.formats.records.record_sources import ExampleSource, ParsedSource, Records
-from jaxinput.sources.formats.tfds import tfds_metadata, tfds_splits
-from jaxinput.sources.formats.tfds.tfds_metadata import INFO_NAME, Info
+from jaxinput.sources.formats.tfds import features, metadata, split_expressions
+from jaxinput.sources.formats.tfds.metadata import INFO_NAME, Info
 from jaxinput.sources.storage import Entry, Storage
 
 _NAME = re.compile(r"([a-z_][a-z0-9_]*(?:/[\w.+-]+)?)(?::([0-9*]+\.[0-9*]+\.[0-9*]+))?")
 _VERSION = re.compile(r"[0-9]+\.[0-9]+\.[0-9]+")
 _WELL_KNOWN = ("coco", "voc", "lvis", "imagenet2012", "mnist", "nsynth")
+_OTHER_PARTS = Reason("other_files", "Other versions, configs and metadata")
 _FILE_FORMATS = ("array_record", "tfrecord")
 
 
@@ -50,7 +52,7 @@ def locate(path: Any, data_dir: PathLike | None, storage: Storage) -> Any:
         return path
     root = paths.normalise(data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
     folder = paths.join(root, match[1])
-    if storage.exists(folder) and (found := _prepared_folders(Target(folder, storage), folder, match[2] or "*")):
+    if storage.exists(folder) and (found := _prepared_folders(Listing(folder, storage), folder, match[2] or "*")):
         return _only(found, folder, storage)
     if data_dir is None and not match[2] and match[1].partition("/")[0] not in _WELL_KNOWN:
         return path
@@ -64,7 +66,7 @@ def is_data_source(value: Any) -> bool:
     return hasattr(value, "dataset_info") and hasattr(value, "split")
 
 
-def target_of(data_source: Any, storage: Storage) -> tuple[Target, str]:
+def folder_and_split(data_source: Any) -> tuple[str, str]:
     """The folder of a `tfds.data_source`, and an expression for exactly its records."""
     splits = data_source.dataset_info.splits
     firsts = {}
@@ -76,20 +78,20 @@ def target_of(data_source: Any, storage: Storage) -> tuple[Target, str]:
         name, first = firsts[paths.basename(os.fspath(part.filename))]
         count = part.take if part.take >= 0 else part.examples_in_shard - part.skip
         terms.append(f"{name}[{first + part.skip}:{first + part.skip + count}]")
-    return Target(data_source.dataset_info.data_dir, storage), "+".join(terms)
+    return os.fspath(data_source.dataset_info.data_dir), "+".join(terms)
 
 
-def recognises(target: Target) -> bool:
+def recognises(listing: Listing) -> bool:
     try:
-        if target.folder:
-            return bool(_prepared_folders(target, target.folder))
-        return _named_shards(target) is not None or _names_info(target)
+        if listing.folder:
+            return bool(_prepared_folders(listing, listing.folder))
+        return _named_shards(listing) is not None or _names_info(listing)
     except DataError:
         return False
 
 
 def open(
-    target: Target,
+    listing: Listing,
     *,
     split: str | None = None,
     keys: Mapping[str, str | None] | None = None,
@@ -98,9 +100,12 @@ def open(
     exif: str = "auto",
 ) -> Source:
     """Opens a prepared folder, a folder above one, or some of its shards."""
-    storage, chosen = target.storage, _select(target, split)
-    given = None if parse else layouts.checked_keys(keys)
-    index = indexing.load(storage, chosen.entries, given, orientation.check_setting(exif))
+    storage, chosen = listing.storage, _select(listing, split)
+    listing.claim(chosen.entries)
+    declared = features.read(listing, chosen.folder)
+    given = None if parse else features.roles(declared, layouts.checked_keys(keys))
+    box_form = None if given is None else features.box_form(declared, given, chosen.info.name)
+    index = indexing.load(storage, chosen.entries, given, orientation.check_setting(exif), box_form=box_form)
     for entry, listed, found in zip(chosen.entries, chosen.lengths, np.diff(index["starts"]), strict=True):
         if listed != found:
             raise DataError(f"This has {found} records, but {INFO_NAME} says {listed}. Copy it again.", entry.path)
@@ -109,65 +114,78 @@ def open(
         return ParsedSource(records, parse, class_names)
 
     roles, has_objects = index.metadata["keys"], "boxes" in index.metadata["fields"]
-    key = roles.get("classes" if has_objects else "label")
-    names = tfds_metadata.class_names(storage, chosen.folder, key) if key else []
-    own_ids = _own_ids(chosen.info, len(names)) if has_objects else None
-    classes, labels = class_ids.resolve(
-        index, where=chosen.folder, declared=dict(enumerate(names)), class_names=class_names
+    key = roles.get("classes" if has_objects else "label", "")
+    if key == layouts.ONE_CLASS:
+        names, offset = {1: roles["boxes"].rpartition("/")[0] or "object"}, 0
+    else:
+        count = declared[key].number("numClasses", "num_classes") if key in declared else None
+        names, offset = dict(enumerate(metadata.class_names(listing, chosen.folder, key, count))), 1
+    is_tfds_label = has_objects and not key.startswith("image/object/")
+    objects, labels = class_ids.resolve(
+        listing, index, declared=names, class_offset=offset if is_tfds_label else None, class_names=class_names
     )
-    if own_ids and class_names is None:
-        ids: dict[CategoryId, int] = dict(enumerate(own_ids))
-        classes = ClassMap(names=dict(zip(own_ids, names, strict=True)), pipeline_ids=ids, problems={})
-    rate = None
-    if "audio" in roles:
-        rate = tfds_metadata.setting(storage, chosen.folder, roles["audio"], "sampleRate", "sample_rate")
-    source = ExampleSource(records, layouts.Layout(roles, exif, rate), classes, labels)
-    if own_ids:
-        pairs = [(ours, own_ids[int(stored)]) for stored, ours in classes.pipeline_ids.items()]
-        source.category_ids = {ours: theirs for ours, theirs in pairs if ours != theirs}
-    return source
+    if own_ids := has_objects and _own_ids(chosen.info, len(names)):
+        if class_names is None:
+            objects = classes.ClassMap(
+                names=dict(zip(own_ids, names.values(), strict=True)),
+                pipeline_ids=dict(enumerate(own_ids)),
+                problems={},
+            )
+        objects = classes.through(objects, dict(enumerate(own_ids)))
+    audio = declared.get(roles.get("audio", ""))
+    rate = audio.number("sampleRate", "sample_rate") if audio else None
+    return ExampleSource(records, layouts.Layout(roles, exif, rate, box_form), objects, labels)
 
 
 def _own_ids(info: Info, num_classes: int) -> Sequence[int] | None:
     """The category id of each label, where TFDS has renumbered a dataset that is scored by id."""
-    if info.name == "coco" and num_classes == len(COCO_IDS):
-        return list(COCO_IDS)
+    if info.name == "coco":
+        return next((ids for ids in (COCO_IDS, PANOPTIC_IDS) if len(ids) == num_classes), None)
     return range(1, num_classes + 1) if info.name == "lvis" else None
 
 
-def _select(target: Target, split: str | None) -> _Selection:
-    storage = target.storage
-    if not target.folder and not _names_info(target):
-        if (chosen := _named_shards(target)) is None:
-            raise DataError(f"These are not shards that a {INFO_NAME} beside them lists.", target.name)
+def _select(listing: Listing, split: str | None) -> _Selection:
+    storage = listing.storage
+    if not listing.folder and not _names_info(listing):
+        if (chosen := _named_shards(listing)) is None:
+            raise DataError(f"These are not shards that a {INFO_NAME} beside them lists.", listing.name)
         if split is not None:
             raise ConfigError(f"split={split!r} needs the dataset's folder, {chosen.folder}, not some of its files.")
         return chosen
-    top = target.folder or paths.parent(target.entries[0].path)
-    folder = _only(_prepared_folders(target, top) or [top], top, storage)
-    info = tfds_metadata.read_info(storage, folder)
+    top = listing.folder or paths.parent(listing.entries[0].path)
+    folder = _only(_prepared_folders(listing, top) or [top], top, storage)
+    info = metadata.read_info(listing, folder)
     splits = {part.name: part for part in info.splits}
     if split is None and len(splits) > 1:
         raise DataError(f"This holds the splits {', '.join(splits)}. Pass one as split=.", folder)
     lengths = {name: part.shard_lengths for name, part in splits.items()}
     whole = [(name, 0, sum(counts)) for name, counts in lengths.items()]
-    terms = whole if split is None else tfds_splits.select(split, lengths)
+    terms = whole if split is None else split_expressions.select(split, lengths)
     counts: list[int] = []
     entries, firsts = [], {}
     for name in dict.fromkeys(name for name, _, _ in terms):
         firsts[name] = sum(counts)
-        entries += _shards(target, folder, info, splits[name])
+        entries += _shards(listing, folder, info, splits[name])
         counts += lengths[name]
+    for name, part in splits.items():
+        shards = (shard for file_format in _FILE_FORMATS for shard in info.shard_names(part, file_format))
+        listing.set_aside(
+            (paths.join(folder, shard) for shard in shards), _OTHER_PARTS if name in firsts else OTHER_SPLIT
+        )
+        if name not in firsts and any(lengths[name]):
+            listing.other_splits[name] = {"split": name}
+    listing.split = split_names.mentioned(terms[0][0])
+    listing.set_aside([top], _OTHER_PARTS)
     spans = [(firsts[name] + start, firsts[name] + stop) for name, start, stop in terms]
     return _Selection(folder, info, entries, counts, spans)
 
 
-def _shards(target: Target, folder: str, info: Info, split: tfds_metadata.Split) -> list[Entry]:
+def _shards(listing: Listing, folder: str, info: Info, split: metadata.Split) -> list[Entry]:
     formats = [name for name in (info.file_format, *info.alternative_file_formats) if name in _FILE_FORMATS]
     if not formats:
         raise DataError(f"This is stored as {info.file_format!r}. Prepare it with file_format='array_record'.", folder)
     wanted = [paths.join(folder, name) for name in info.shard_names(split, formats[0])]
-    present = {entry.path: entry for inside in set(map(paths.parent, wanted)) for entry in target.listdir(inside)}
+    present = {entry.path: entry for inside in set(map(paths.parent, wanted)) for entry in listing.listdir(inside)}
     if missing := [path for path in wanted if path not in present]:
         raise DataError(
             f"The split {split.name!r} lacks {len(missing)} of its {len(wanted)} files, such as "
@@ -177,39 +195,39 @@ def _shards(target: Target, folder: str, info: Info, split: tfds_metadata.Split)
     return [present[path] for path in wanted]
 
 
-def _named_shards(target: Target) -> _Selection | None:
-    """The files that the target names, if all of them are shards of the dataset in their folder."""
-    folder = paths.parent(target.entries[0].path)
-    if "-of-" not in target.entries[0].name or not target.storage.exists(paths.join(folder, INFO_NAME)):
+def _named_shards(listing: Listing) -> _Selection | None:
+    """The files that the listing names, if all of them are shards of the dataset in their folder."""
+    folder = paths.parent(listing.entries[0].path)
+    if "-of-" not in listing.entries[0].name or not listing.storage.exists(paths.join(folder, INFO_NAME)):
         return None
-    info = tfds_metadata.read_info(target.storage, folder)
+    info = metadata.read_info(listing, folder)
     listed = {
         paths.join(folder, name): length
         for split, file_format in itertools.product(info.splits, _FILE_FORMATS)
         for name, length in zip(info.shard_names(split, file_format), split.shard_lengths, strict=True)
     }
-    if not all(entry.path in listed for entry in target.entries):
+    if not all(entry.path in listed for entry in listing.entries):
         return None
-    lengths = [listed[entry.path] for entry in target.entries]
-    return _Selection(folder, info, target.entries, lengths, [(0, sum(lengths))])
+    lengths = [listed[entry.path] for entry in listing.entries]
+    return _Selection(folder, info, listing.entries, lengths, [(0, sum(lengths))])
 
 
-def _names_info(target: Target) -> bool:
-    return len(target.entries) == 1 and target.entries[0].name == INFO_NAME
+def _names_info(listing: Listing) -> bool:
+    return len(listing.entries) == 1 and listing.entries[0].name == INFO_NAME
 
 
-def _prepared_folders(target: Target, top: str, version: str = "*") -> list[str]:
+def _prepared_folders(listing: Listing, top: str, version: str = "*") -> list[str]:
     """`top` if it is prepared; else the newest version inside it, or inside each of its configs."""
 
     def is_prepared(folder: str) -> bool:
         # Hugging Face datasets keep a file of the same name.
-        infos = [entry for entry in target.listdir(folder) if entry.name == INFO_NAME]
-        return any(b'"dataset_size"' not in target.storage.read(entry.path) for entry in infos)
+        infos = [entry for entry in listing.listdir(folder) if entry.name == INFO_NAME]
+        return any(b'"dataset_size"' not in listing.storage.read(entry.path) for entry in infos)
 
     def newest(folder: str) -> list[str]:
         versions = [
             entry
-            for entry in target.listdir(folder)
+            for entry in listing.listdir(folder)
             if entry.is_dir and _VERSION.fullmatch(entry.name) and fnmatch.fnmatch(entry.name, version)
         ]
         versions.sort(key=lambda entry: [int(number) for number in entry.name.split(".")])
@@ -217,14 +235,22 @@ def _prepared_folders(target: Target, top: str, version: str = "*") -> list[str]
 
     if is_prepared(top):
         return [top]
-    configs = [entry.path for entry in target.listdir(top) if entry.is_dir]
-    return newest(top) or [path for found in target.storage.map(newest, configs, near=top) for path in found]
+    configs = [entry.path for entry in listing.listdir(top) if entry.is_dir]
+    near = newest(top) or [path for found in listing.storage.map(newest, configs, near=top) for path in found]
+    if near or listing.reach == NEAR:
+        return near
+    deeper = [paths.parent(file.path) for file in listing.with_suffix(".json") if file.name == INFO_NAME]
+    return [
+        folder
+        for folder in deeper
+        if is_prepared(folder) and any("-of-" in file.name for file in listing.listdir(folder))
+    ]
 
 
 def _only(folders: list[str], top: str, storage: Storage) -> str:
     if len(folders) == 1:
         return folders[0]
-    configs = {paths.basename(paths.parent(folder)): folder for folder in folders}
+    configs = {paths.relative(paths.parent(folder), top): folder for folder in folders}
     try:
         note = storage.read(paths.join(top, ".config", "metadata.json"))
         return configs[msgspec.json.decode(note, type=dict[str, Any])["default_config_name"]]

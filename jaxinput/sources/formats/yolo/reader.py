@@ -1,151 +1,152 @@
 """YOLO: a text file for each image, with a line for each object: its class, then fractions of the image."""
 
-import math
-import re
 from typing import Any
 
 import numpy as np
 
-from jaxinput.errors import MAX_INSTANCES, DataError
-from jaxinput.example import Example
+from jaxinput.errors import DataError
 from jaxinput.progress import progress
 from jaxinput.source import Source
 from jaxinput.sources import orientation, paths
-from jaxinput.sources.discovery import classes, image_files, text
-from jaxinput.sources.discovery.listing import PathLike, Target
-from jaxinput.sources.formats.yolo import yolo_layout
-from jaxinput.sources.image_sources import AnnotatedImages
+from jaxinput.sources.discovery import class_lists, classes, splits, text
+from jaxinput.sources.discovery.listing import Listing, PathLike, some
+from jaxinput.sources.formats.yolo import layout, lines
+from jaxinput.sources.image_sources import FractionImages
 from jaxinput.sources.indexing import index_store, table
+from jaxinput.sources.indexing.index_file import Index
 from jaxinput.sources.storage import Entry
 
-_LARGEST_FRACTION = 2.0  # Well past any rounding or overhang, so such numbers are pixels.
+_CLASS_LISTS = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
 
 
-class _YoloImages(AnnotatedImages):
-    """The index holds boxes, areas and polygons (as float64 x, y pairs) in fractions of the image."""
-
-    def _instances(self, index: int, height: int, width: int) -> Example:
-        example = super()._instances(index, height, width)
-        example["areas"] *= height * width
-        if "masks" in example:
-            example["masks"] = [
-                mask and [(np.frombuffer(mask).reshape(-1, 2) * (width, height)).ravel().tolist()]
-                for mask in example["masks"]
-            ]
-        return example
-
-    def _fractions(self, stored: np.ndarray, height: int, width: int) -> np.ndarray:
-        return stored
-
-    def _box_frames(self) -> np.ndarray:
-        return np.ones((len(self), 2), np.int32)
-
-
-def recognises(target: Target) -> bool:
-    return yolo_layout.is_present(target)
+def recognises(listing: Listing) -> bool:
+    return layout.is_present(listing)
 
 
 def open(
-    target: Target,
+    listing: Listing,
     *,
     images: PathLike | None = None,
     split: str | None = None,
     class_names: classes.ClassNames | None = None,
+    line_format: str = "auto",
+    drop_duplicates: bool = False,
+    ids: str = "stem",
     exif: str = "auto",
 ) -> Source:
     orientation.check_setting(exif)
-    layout = yolo_layout.find(target, split, images)
-    root, labels = layout.root, [label for _, label in layout.pairs if label]
+    lines.check_line_format(line_format)
+    table.check_ids(ids)
+    found = layout.find(listing, split, images)
+    has_keypoints = bool(found.description and found.description.has_keypoints)
+    if has_keypoints and line_format == "auto":
+        line_format = "box"
+        listing.note("unread_fields", "The keypoints after each box are not read.")
+    index = _index(listing, found, line_format, bool(drop_duplicates), ids)
+    listing.claim(label for _, label in found.pairs if label)
+    if bare := [picture.path for picture, label in found.pairs if label is None and picture.size >= 0]:
+        listing.note(
+            "images_without_labels",
+            f"Images without a label file are read as background ({len(bare):,}: "
+            f"{some([listing.relative(path) for path in bare[:11]])}). An empty .txt file says that this is meant.",
+        )
+    class_map = _classes(listing, found, index.metadata["used"], class_names)
+    pictures = [picture for picture, _ in found.pairs]
+    source = FractionImages.of(
+        listing, index, pictures, name=listing.name, root=found.root, classes=class_map, exif=exif
+    )
+    if found.description:
+        source.keypoint_names, source.flip_idx = found.description.keypoint_names, found.description.flip_idx
+    return source
+
+
+def _index(listing: Listing, found: layout.Layout, line_format: str, drop_duplicates: bool, ids: str) -> Index:
+    root, storage = found.root, listing.storage
+    pictures, labels = [picture for picture, _ in found.pairs], [label for _, label in found.pairs]
 
     def read(label: Entry | None) -> bytes | DataError:
         try:
-            return target.storage.read(label.path, limit=text.MAX_TEXT_BYTES) if label else b""
+            return storage.read(label.path, limit=text.MAX_TEXT_BYTES) if label else b""
         except DataError as error:  # It is kept in the index, which must not depend on where the data lies.
             return DataError(error.cause.replace(f"{root}/", ""))
 
     def build() -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-        found = table.Table()
-        contents = target.storage.map(read, [label for _, label in layout.pairs], near=root)
-        shown = progress(contents, label="Indexing labels", total=len(layout.pairs))
-        for (picture, label), content in zip(layout.pairs, shown, strict=True):
-            record = found.add_image(
-                image_files.stem(picture.name),
-                paths.relative(picture.path, root),
-                origin=paths.relative(label.path, root) if label else "",
-            )
-            try:
-                _add_objects(found, record, content, layout.has_keypoints)
-            except DataError as error:
-                found.problems[record] = error.cause
-        if bare := [picture.name for picture, label in layout.pairs if label is None]:
-            found.notes["images_without_labels"] = (
-                f"Images without a label file are read as background ({len(bare)}: {table.some(bare)})."
-            )
-        if layout.spare_labels:
-            found.notes["labels_without_images"] = (
-                f"Label files without an image are left out ({len(layout.spare_labels)}: "
-                f"{table.some(layout.spare_labels)}). Restore the images, or remove the files."
-            )
-        return found.finish()
+        records = table.Table()
+        parsed = lines.Lines(records, line_format)
+        contents = progress(storage.map(read, labels, near=root), label="Indexing labels", total=len(labels))
+        record_ids = table.record_ids([picture.path for picture in pictures], ids)
+        for record_id, (picture, label), content in zip(record_ids, found.pairs, contents, strict=True):
+            origin = paths.relative(label.path, root) if label else ""
+            record = records.add_image(record_id, paths.relative(picture.path, root), origin=origin)
+            if isinstance(content, DataError):
+                records.problems[record] = content.cause
+            else:
+                parsed.add(record, text.decode(content))
+        parsed.finish()
+        table.note_repeated_ids(records)
+        return records.finish(drop_duplicates=drop_duplicates)
 
-    index = index_store.load(
+    has_keypoints = bool(found.description and found.description.has_keypoints)
+    former = index_store.Former(
         "yolo-1",
+        [has_keypoints, []],
+        usable=lambda old: not len(old["problems"]),
+        missed=lambda old: "took keypoints without kpt_shape for polygons" if "masks" in old else "",
+    )
+    is_plain = line_format == ("box" if has_keypoints else "auto") and not drop_duplicates and ids == "stem"
+    return index_store.load(
+        "yolo-2",
         build,
-        storage=target.storage,
+        storage=storage,
         root=root,
-        files=labels,
-        listed=[picture for picture, _ in layout.pairs],
-        settings=[layout.has_keypoints, layout.spare_labels],
-    )
-    return _YoloImages(
-        index=index,
-        storage=target.storage,
-        name=target.name,
-        root=root,
-        location=image_files.Location(root),
-        classes=classes.resolve(
-            layout.names,
-            where=target.name,
-            used=index.metadata["used"],
-            class_offset=1,
-            class_names=class_names,
-        ),
-        exif=exif,
+        files=[label for label in labels if label],
+        listed=pictures,
+        settings=[line_format, drop_duplicates, ids],
+        former=former if is_plain else None,
     )
 
 
-def _add_objects(found: table.Table, record: int, content: bytes | DataError, has_keypoints: bool) -> None:
-    if isinstance(content, DataError):
-        raise content
-    lines = text.decode(content).replace("\x1a", "").splitlines()
-    objects = []
-    for number, line in enumerate(lines, 1):
-        if words := re.sub(r"[,;](\s|$)|;", " ", line.partition("#")[0]).split():
-            try:
-                objects.append(_object(words[0].split(",") if len(words) == 1 else words, has_keypoints))
-            except DataError as error:
-                raise DataError(f"Line {number}: {error.cause} Correct or remove the line.") from None
-        if len(objects) > MAX_INSTANCES:
-            raise DataError(f"The image has instances past the limit of {MAX_INSTANCES:,}. Cut it into tiles.")
-    if objects:
-        categories, boxes, masks = zip(*objects, strict=True)
-        found.add_instances([record] * len(objects), boxes, categories, masks=masks)
+def _classes(
+    listing: Listing, found: layout.Layout, used: list[int], imposed: classes.ClassNames | None
+) -> classes.ClassMap:
+    """By the description, or else a list that lies with the data, or else the number of classes."""
 
+    def resolve(names: dict[classes.CategoryId, str], used: list[int]) -> classes.ClassMap:
+        return classes.resolve(names, where=listing.name, used=used, class_names=imposed, counts_from_zero=True)
 
-def _object(words: list[str], has_keypoints: bool) -> tuple[int, list[float], bytes]:
-    """A line's class, its corners, and its polygon if it is one."""
-    category, *values = map(text.number, words[:5] if has_keypoints else words)
-    if not 0 <= category < 2**31 - 1 or not category.is_integer():
-        raise DataError(f"The class is {words[0]:.20}, not a whole number from 0.")
-    if len(values) < 4 or len(values) % 2:
-        raise DataError(
-            f"The class is followed by {len(values)} numbers, but a box has 4 and a polygon 6, 8, ... "
-            "Keypoints need kpt_shape in the YAML file, and confidences are not labels."
+    description = found.description
+    labels = next(paths.parent(label.path) for _, label in found.pairs if label)
+    folders = [found.root, labels, paths.parent(labels)]
+    names, count = (description.names, description.num_classes) if description else ({}, None)
+    if description and names and count not in (None, len(names)):
+        where = listing.relative(description.path)
+        listing.note("class_count", f"{where} counts {count} classes, but names {len(names)}. The names are followed.")
+    class_map = resolve(names, used)
+    if not names and (file := _class_list(listing, folders, used)):
+        names = class_lists.by_line(listing.read_text(file.path))
+        class_map = resolve(names, used)
+        if imposed is None and (training := splits.counterparts(listing, file.path).get("train")):
+            listing.watch(training)
+            theirs = resolve(class_lists.by_line(listing.peek_text(training)), [])
+            class_map = class_lists.follow_training(listing, class_map, theirs, training)
+    if imposed is not None:
+        return class_map
+    if not names and count:
+        return resolve({number: str(number) for number in range(count)}, used)
+    if not names:
+        listing.note(
+            "class_list_missing",
+            "No file names the classes, so they have numbers only. Add classes.txt or data.yaml, or pass class_names=.",
         )
-    if far := [value for value in values if math.isfinite(value) and abs(value) > _LARGEST_FRACTION]:
-        raise DataError(f"{far[0]:g} is not a fraction of the image. Divide pixels by the width and the height.")
-    if len(values) == 4:
-        x, y, width, height = values
-        return int(category), [y - height / 2, x - width / 2, y + height / 2, x + width / 2], b""
-    points = np.array(values).reshape(-1, 2)
-    return int(category), [*points.min(axis=0)[::-1], *points.max(axis=0)[::-1]], points.tobytes()
+    class_lists.compare(listing, folders, class_map.names, "If that list is the true one, correct or remove the other.")
+    return class_map
+
+
+def _class_list(listing: Listing, folders: list[str], used: list[int]) -> Entry | None:
+    """A list of one of YOLO's usual names; or else any that has all the classes that occur."""
+    if usual := next(class_lists.nearby(listing, folders, _CLASS_LISTS), None):
+        return usual
+    others = (file for file in class_lists.nearby(listing, folders) if paths.suffix(file.path) != ".pbtxt")
+    return next(
+        (file for file in others if class_lists.by_line(listing.peek_text(file.path)).keys() >= set(used)), None
+    )

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from jaxinput.errors import ConfigError
-from jaxinput.sources.discovery.splits import means
+from jaxinput.sources.discovery.split_names import means
 
 _TERM = re.compile(r"([\w-]+)(?:\[([^\]:]*)(:[^\]:]*)?\])?")
 _BOUND = re.compile(r"(-?[0-9][0-9_]{0,18}(?<!_)(\.[0-9]{1,18})?)(%|shard)?")
@@ -17,7 +17,7 @@ def select(expression: str, shard_lengths: Mapping[str, Sequence[int]]) -> list[
     terms = []
     for term in expression.replace(" ", "").split("+"):
         if term == "all":
-            terms += [(name, 0, sum(shard_lengths[name])) for name in sorted(shard_lengths)]
+            terms += [(name, 0, sum(shard_lengths[name])) for name in shard_lengths]
             continue
         match = _TERM.fullmatch(term)
         if match is None:

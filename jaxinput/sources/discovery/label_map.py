@@ -9,8 +9,8 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, te
 
 from jaxinput.errors import DataError
 from jaxinput.sources import paths
-from jaxinput.sources.discovery.text import decode
-from jaxinput.sources.storage import Entry, Storage
+from jaxinput.sources.discovery.listing import Listing
+from jaxinput.sources.storage import Entry
 
 _MAX_BYTES = 16 << 20
 _ITEM = re.compile(r"^\s*item\s*:?\s*[{<]", re.MULTILINE)
@@ -48,32 +48,32 @@ class LabelMap:
         return not shares_a_name and not texts.keys() <= self.names.keys()
 
 
-def read(storage: Storage, path: str) -> LabelMap:
-    return _parse(_text(storage, path), path)
+def read(listing: Listing, path: str) -> LabelMap:
+    return parse(listing.read_text(path, _MAX_BYTES), path)
 
 
-def find(storage: Storage, candidates: Sequence[Entry], texts: Mapping[int, str]) -> LabelMap | None:
+def is_one(content: str) -> bool:
+    return _ITEM.search(content) is not None
+
+
+def find(listing: Listing, candidates: Sequence[Entry], texts: Mapping[int, str]) -> LabelMap | None:
     """The label map among a folder's files. Of several, the one that fits the records' class names best."""
-    named = {entry.path: _text(storage, entry.path) for entry in candidates if _may_be_one(entry)}
-    maps = [_parse(text, path) for path, text in named.items() if _ITEM.search(text)]
+    named = {entry.path: listing.peek_text(entry.path, _MAX_BYTES) for entry in candidates if may_be_one(entry)}
+    maps = [parse(content, path) for path, content in named.items() if is_one(content)]
     maps = [found for found in maps if not found.is_foreign(texts)]
     best = max((found.agreement(texts) for found in maps), default=0)
     maps = [found for found in maps if found.agreement(texts) == best]
     if any(found != maps[0] for found in maps):
         names = ", ".join(paths.basename(found.path) for found in maps)
         raise DataError(f"There are several label maps: {names}. Pass label_map=.", paths.parent(maps[0].path))
-    return maps[0] if maps else None
+    return read(listing, maps[0].path) if maps else None
 
 
-def _may_be_one(entry: Entry) -> bool:
+def may_be_one(entry: Entry) -> bool:
     return entry.name.lower().endswith(_SUFFIXES) and not entry.is_dir and entry.size <= _MAX_BYTES
 
 
-def _text(storage: Storage, path: str) -> str:
-    return decode(storage.read(path, limit=_MAX_BYTES))
-
-
-def _parse(text: str, path: str) -> LabelMap:
+def parse(text: str, path: str) -> LabelMap:
     try:
         items = text_format.Parse(text, _label_map_class()(), allow_unknown_field=True).item
     except (text_format.ParseError, ValueError, RecursionError) as error:

@@ -1,0 +1,139 @@
+"""Finds a VOC dataset's XML files, its splits, and the images."""
+
+from collections.abc import Sequence
+
+from jaxinput.errors import DataError
+from jaxinput.sources import paths
+from jaxinput.sources.discovery import image_files, pairing, signatures, split_names, splits, text
+from jaxinput.sources.discovery.listing import OTHER_SPLIT, Listing, PathLike, Reason, by_folder, spread
+from jaxinput.sources.storage import Entry
+
+_SNIFFED = 16
+_UNLISTED = Reason("unlisted_annotations", "XML files that no split's list names", "List them, or pass split='all'.")
+_OTHER_LISTS = Reason("other_lists", "Lists for single classes or other tasks")
+
+
+def annotation_files(listing: Listing) -> list[Entry]:
+    return voc_files(listing, listing.nearby_and_below(".xml"))
+
+
+def voc_files(listing: Listing, files: Sequence[Entry]) -> list[Entry]:
+    """The XML files of those folders that a sample shows to be VOC."""
+
+    def is_voc(group: list[Entry]) -> bool:
+        sample = spread([file for file in group if file.size], _SNIFFED)
+        return any(signatures.VOC_ROOT.search(text.decode(listing.head(file))) for file in sample)
+
+    folders = by_folder(file for file in files if paths.suffix(file.path) == ".xml")
+    return [file for group in folders.values() if is_voc(group) for file in group]
+
+
+def in_split(listing: Listing, root: str, files: list[Entry], split: str | None) -> list[Entry]:
+    """Splits are folders, or else the lists in ImageSets/Main, or else any lists of splits."""
+    folders = by_folder(files)
+    parts = splits.by_folders(listing, folders, root)
+    lists = _image_sets(listing, root, files, split)
+    if lists and (len(parts) == 1 or not splits.matching(parts, split)) and split != splits.ALL:
+        return _listed(listing, lists, split)
+    listing.set_aside((path for part in lists.values() for path, _, _ in part), _OTHER_LISTS)
+    if lists and split == splits.ALL:
+        return files
+    is_chosen = any(parts) and (len(parts) > 1 or bool(split and splits.matching(parts, split)))
+    if is_chosen:
+        members = {name: [file.path for folder in part for file in folders[folder]] for name, part in parts.items()}
+        files = [file for folder in parts[splits.select(listing, members, split)] for file in folders[folder]]
+    places = splits.by_lists(listing, [file.path for file in files], split, is_chosen=is_chosen)
+    if places is None and not is_chosen:
+        splits.select(listing, parts, split)
+    return files if places is None else [files[place] for place in places]
+
+
+def pictures_of(
+    listing: Listing, files: list[Entry], every: list[Entry], images: PathLike | None
+) -> tuple[dict[str, list[Entry]], dict[str, Entry]]:
+    """The images in the usual place for each folder of XML files, and those that single files have elsewhere."""
+    groups, whole = by_folder(files), by_folder(every)
+    places = {
+        folder: image_files.beside(listing, folder, whole.get(folder, group), images)
+        for folder, group in groups.items()
+    }
+    if not any(places.values()):
+        raise image_files.no_images(listing, next(iter(groups)), images)
+    usual = {folder: image_files.images_in(listing, place) if place else [] for folder, place in places.items()}
+    lone: list[Entry] = []
+    paired: set[Entry] = set()
+    for folder, group in groups.items():
+        stems, present = (
+            set(map(image_files.stem_key, whole.get(folder, ()))),
+            set(map(image_files.stem_key, usual[folder])),
+        )
+        paired.update(picture for picture in usual[folder] if image_files.stem_key(picture) in stems)
+        lone += [file for file in whole.get(folder, group) if image_files.stem_key(file) not in present]
+    tops = list(filter(None, dict.fromkeys(places.values())))
+    spare = (
+        dict.fromkeys(picture for top in tops for picture in image_files.images(listing, listing.walk(top)))
+        if lone
+        else {}
+    )
+    pairs = image_files.elsewhere(listing, lone, [picture for picture in spare if picture not in paired])
+    if listing.folder:
+        listing.cover(tops)
+    return usual, {file.path: picture for file, picture in pairs}
+
+
+def set_aside_images(listing: Listing, every: list[Entry]) -> None:
+    """An image whose XML file is left for a reason is left for the same."""
+    reasons = {
+        image_files.stem_key(file): listing.reasons[file.path]
+        for file in every
+        if file.path in listing.reasons and file.path not in listing.claimed
+    }
+    covered = [entry for folder in dict.fromkeys(listing.covered) for entry in listing.listdir(folder)]
+    for file in (*listing.files(), *covered) if reasons else ():
+        if paths.suffix(file.path) in image_files.SUFFIXES and (reason := reasons.get(image_files.stem_key(file))):
+            listing.set_aside([file.path], reason if reason == OTHER_SPLIT else Reason(reason.kind, "Their images"))
+
+
+#: A list, the folder that its lines start from, and the XML files under that.
+_List = tuple[str, str, list[Entry]]
+
+
+def _image_sets(listing: Listing, root: str, files: list[Entry], split: str | None) -> dict[str, list[_List]]:
+    tops: dict[str, list[Entry]] = {}
+    for folder, group in by_folder(files).items():
+        while split is not None or paths.is_inside(paths.parent(folder), root):
+            if pairing.find(listing, paths.parent(folder), "ImageSets/Main"):
+                tops.setdefault(folder, []).extend(group)
+                break
+            if folder == root or not paths.is_inside(folder, root):
+                break
+            folder = paths.parent(folder)
+    lists: dict[str, list[_List]] = {}
+    for folder, group in tops.items():
+        main = pairing.find(listing, paths.parent(folder), "ImageSets/Main")
+        for entry in listing.listdir(main.path) if main else ():
+            name = paths.stem(entry.name)
+            # The challenge also has a list for each class, such as cat_train.txt.
+            if paths.suffix(entry.name) == ".txt" and ("_" not in name or name == split or split_names.is_split(name)):
+                lists.setdefault(name, []).append((entry.path, folder, group))
+        listing.set_aside([paths.parent(main.path)] if main else [], _OTHER_LISTS)
+    return lists
+
+
+def _listed(listing: Listing, lists: dict[str, list[_List]], split: str | None) -> list[Entry]:
+    def members(path: str, folder: str, files: list[Entry]) -> list[Entry]:
+        known = [paths.stem(paths.relative(file.path, folder)) for file in files]
+        names = splits.names_in(listing.peek_text(path), known) or text.lines(listing.peek_text(path))
+        return [
+            files[place] if place is not None else Entry(paths.join(folder, f"{name}.xml"), 0, "", False)
+            for name, place in zip(names, pairing.match(names, known), strict=True)
+        ]
+
+    parts = {name: [file for each in part for file in members(*each)] for name, part in lists.items()}
+    chosen = splits.select(listing, {name: [file.path for file in files] for name, files in parts.items()}, split)
+    if not parts[chosen]:
+        raise DataError("The split's list in ImageSets/Main is empty.", lists[chosen][0][0])
+    for path, _, files in lists[chosen]:
+        listing.read_text(path)
+        listing.set_aside((file.path for file in files), _UNLISTED)
+    return parts[chosen]
