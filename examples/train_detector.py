@@ -17,13 +17,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
+from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxinput
@@ -106,16 +107,17 @@ def evaluate(detect: Callable[[jax.Array], tuple[jax.Array, ...]], loader: jaxin
     return evaluator.scores()
 
 
-def train(args: argparse.Namespace, source: jaxinput.Source, eval_source: jaxinput.Source | None) -> None:
-    mesh = Mesh(np.array(jax.devices()), ("data",))
-    by_row, replicated = NamedSharding(mesh, PartitionSpec("data")), NamedSharding(mesh, PartitionSpec())
+def make_loader(args: argparse.Namespace, source: jaxinput.Source, mesh: Mesh, **options: Any) -> jaxinput.Loader:
     recipe = RetinaNet(
         image_size=args.image_size, max_level=args.max_level, anchor_scale=2.5, jitter_min=0.8, jitter_max=1.2
     )
-    settings = {"global_batch_size": args.batch_size, "sharding": by_row}
-    loader = jaxinput.Loader(source, recipe, seed=args.seed, max_steps=args.steps, **settings)
-    eval_loader = jaxinput.Loader(eval_source, recipe, mode="eval", **settings) if eval_source else None
+    return jaxinput.Loader(source, recipe, global_batch_size=args.batch_size, sharding=mesh, **options)
 
+
+def make_functions(args: argparse.Namespace, loader: jaxinput.Loader, mesh: Mesh) -> tuple[Any, Any, Any]:
+    """The jitted functions that make the first state, take a training step, and detect objects."""
+    by_row, replicated = NamedSharding(mesh, PartitionSpec("data")), NamedSharding(mesh, PartitionSpec())
+    source, recipe = loader.source, cast(RetinaNet, loader.recipe)
     num_classes = max(source.class_names or source.instance_classes()[1].tolist())
     schedule = optax.warmup_cosine_decay_schedule(0, args.learning_rate, args.steps // 20, args.steps)
     optimizer = optax.chain(optax.clip_by_global_norm(10), optax.adamw(schedule))
@@ -132,6 +134,7 @@ def train(args: argparse.Namespace, source: jaxinput.Source, eval_source: jaxinp
 
     @jax.jit(out_shardings=replicated, donate_argnums=0)
     def train_step(state: State, batch: Batch) -> tuple[State, jax.Array]:
+        batch = loader.finish(batch)
         loss, grads = jax.value_and_grad(lambda p: detection_loss(nnx.merge(graph, p), recipe, batch))(state["params"])
         updates, moments = optimizer.update(grads, state["optimizer"], state["params"])
         return {"params": optax.apply_updates(state["params"], updates), "optimizer": moments}, loss
@@ -140,6 +143,16 @@ def train(args: argparse.Namespace, source: jaxinput.Source, eval_source: jaxinp
     def detect(params: nnx.State, images: jax.Array) -> tuple[jax.Array, ...]:
         logits, offsets = nnx.merge(graph, params)(images)
         return jax.vmap(best_detections)(logits, recipe.decode_boxes(offsets))
+
+    return first_state, train_step, detect
+
+
+def train(args: argparse.Namespace, source: jaxinput.Source, eval_source: jaxinput.Source | None) -> None:
+    # The order of `jax.make_mesh`, which itself refuses several slices or GPU nodes.
+    mesh = Mesh(mesh_utils.create_device_mesh((jax.device_count(),)), ("data",))
+    loader = make_loader(args, source, mesh, seed=args.seed, max_steps=args.steps, compact=True)
+    eval_loader = make_loader(args, eval_source, mesh, mode="eval") if eval_source else None
+    first_state, train_step, detect = make_functions(args, loader, mesh)
 
     with Checkpoints(args.checkpoints, every=args.save_every) as checkpoints, iter(loader) as batches:
         state = checkpoints.restore(first_state.eval_shape(), batches)
@@ -203,7 +216,7 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def parse_arguments() -> argparse.Namespace:
+def parse_arguments(words: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     for prefix, use in (("", "train on"), ("eval-", "score at the end")):
         parser.add_argument(f"--{prefix}data", help=f"the dataset to {use}, in any format that jaxinput reads")
@@ -222,7 +235,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.add_argument(f"--{name}", type=positive, default=default, help=f"{meaning} (default: {default})")
     parser.add_argument("--learning-rate", type=float, default=5e-3)
     parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
+    args = parser.parse_args(words)
     if args.eval_data and not args.data:
         parser.error("--eval-data needs --data")
     if not args.checkpoints and os.environ.get("JAXINPUT_DISTRIBUTED") == "1":
@@ -232,7 +245,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def main() -> None:
-    args = parse_arguments()
+    args = parse_arguments(sys.argv[1:])
     join_cluster()
     try:
         with tempfile.TemporaryDirectory() as scratch:

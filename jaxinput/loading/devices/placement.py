@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 from jaxinput.errors import ConfigError
 from jaxinput.loading.devices import meshes, wire
@@ -157,7 +157,8 @@ class Transfer:
             except jax.errors.JaxRuntimeError:  # A transfer guard takes it for an implicit one.
                 self._aval = None
         kind = self._sharding.memory_kind
-        shards = jax.device_put(parts, [SingleDeviceSharding(device, memory_kind=kind) for device in self._devices])
+        targets = [make_single_device_sharding(device, memory_kind=kind) for device in self._devices]
+        shards = jax.device_put(parts, targets)
         result = jax.make_array_from_single_device_arrays(self._shape, self._sharding, shards, dtype=array.dtype)
         self._aval = result.aval if parts and jax.version.__version_info__[:2] in _TESTED_JAX else None
         return result
