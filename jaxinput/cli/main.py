@@ -6,9 +6,9 @@ import sys
 
 import click
 
-from jaxinput.errors import ConfigError, DataError
+from jaxinput.errors import ConfigError, DataError, printable
 
-_COMMANDS = ("demo", "bench", "check", "convert", "index", "show", "fit-normalizer", "launch")
+_COMMANDS = ("demo", "bench", "check", "convert", "index", "show", "fit-normalizer", "launch", "doctor")
 
 
 class _Commands(click.Group):
@@ -29,7 +29,7 @@ class _Commands(click.Group):
         except BrokenPipeError:
             raise
         except (DataError, ConfigError, OSError, ImportError) as error:
-            raise click.ClickException(str(error)) from error
+            raise click.ClickException(printable(str(error))) from error
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -69,7 +69,7 @@ def test_a_mesh_that_does_not_fit_is_refused_at_once():
 def test_a_mesh_that_is_set_too_late_is_warned_of(caplog):
     loader = numbers()
     with jax.set_mesh(grid("data")):
-        loader.batch_at(0)
+        next(iter(loader))
     assert "the mesh that has been set since is another" in caplog.text
 
 

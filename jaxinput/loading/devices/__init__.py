@@ -48,7 +48,6 @@ class Devices:
         """Call it once the builder has its schemas, and before anything below."""
         if self._finishers:
             return
-        self._warn_of_order()
         self._warn_of_locality(builder.plan)
         finishers, self._placement.may_flatten = {}, len(builder.schemas) == 1
         for variant, schema in builder.schemas.items():
@@ -68,6 +67,7 @@ class Devices:
 
     def specs(self) -> list[Spec]:
         """Every form that a delivered batch can have."""
+        self._warn_of_order()
         finishers, options = self._finishers.values(), self._options
         specs = [
             each.placed_spec if options.compact else each.host_spec if options.as_numpy else each.finished_spec
@@ -82,6 +82,8 @@ class Devices:
 
     def deliver(self, variant: Variant, sent: Batch) -> Batch:
         """The batch as the program gets it. This may be a collective."""
+        self._warn_of_order()
+        self._guessed = False
         if self._options.as_numpy:
             return self._finishers[variant].on_host(sent)
         return sent if self._options.compact else self._finishers[variant](sent)
@@ -110,7 +112,9 @@ class Devices:
         return fitting[0](batch)
 
     def _warn_of_order(self) -> None:
+        """Call it in the program's thread, which is where a mesh is set."""
         if self._guessed and (cause := meshes.other_order(self.mesh)):
+            self._guessed = False
             logger.warning(
                 "The loader was given no mesh, so it has the devices in the order of jax.devices(), and %s. A step "
                 "that mixes the two fails with 'incompatible devices'. Pass sharding=mesh, or call jax.set_mesh(mesh) "
