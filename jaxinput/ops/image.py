@@ -91,8 +91,10 @@ class DeferredImage(Picture):
     def projected(self, sources: np.ndarray, size: Size, method: Method | None, fill: Fill = None) -> Self:
         projected = super().projected(sources, size, method)
         assert projected.projection is not None
-        stored = _untoned(self.tone, np.zeros(3)) if fill is None else np.broadcast_to(fill, 3)
-        projected.projection = projected.projection._replace(fill=tuple(stored.tolist()))
+        stored = tuple(_untoned(self.tone, np.zeros(3)).tolist()) if fill is None else fill
+        projected.projection = projected.projection._replace(
+            fill=stored if isinstance(stored, tuple) else (stored,) * 3
+        )
         projected.dtype = _FLOAT32 if method else self.dtype
         return projected
 
@@ -137,8 +139,9 @@ class DeferredImage(Picture):
     def _render(self, pixels: np.ndarray, reduction: int, out: np.ndarray, top: int, left: int) -> None:
         (height, width), (down, across), stream = self.size, self.origin, not is_scratch(out)
         if down or across or self.projection is not None:
-            fill = np.rint(self.tone[2]).clip(0, 255) if out.dtype == _UINT8 else self.tone[2]
-            fill_outside(out[top : top + height, left : left + width], self.inside, fill)
+            if self.extent != self.size:
+                fill = np.rint(self.tone[2]).clip(0, 255) if out.dtype == _UINT8 else self.tone[2]
+                fill_outside(out[top : top + height, left : left + width], self.inside, fill)
             (height, width), top, left = self.extent, top + down, left + across
         region = top, left, height, width
         if self.projection is None:

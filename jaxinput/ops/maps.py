@@ -24,7 +24,8 @@ class DeferredMap(Picture):
 
     def write(self, out: np.ndarray) -> None:
         inside = self.inside
-        fill_outside(out, inside, self.fill)
+        if self.extent != self.size:
+            fill_outside(out, inside, self.fill)
         if self.nearest or (self.projection is None and self.rows.method is None):
             self._write_nearest(out)
             return
@@ -53,7 +54,8 @@ class DeferredMap(Picture):
         stored, canvas = values.reshape(len(values), -1).view(bits), out.reshape(len(out), -1).view(bits)
         stored.flags.writeable = False  # Numba would compile writable input separately.
         depth = stored.shape[1] // values.shape[1]
-        columns = (self.columns.nearest()[:, None] * depth + np.arange(depth)).ravel().astype(np.uint32)
+        columns = self.columns.nearest()
+        columns = (columns if depth == 1 else (columns[:, None] * depth + np.arange(depth)).ravel()).astype(np.uint32)
         _take(stored, self.rows.nearest(), columns, canvas, self.origin[0], self.origin[1] * depth)
 
     def _flattened(self) -> Self:

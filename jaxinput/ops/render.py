@@ -267,31 +267,65 @@ def _project(
     written: tuple[int, int],
     stream: bool,
 ) -> None:
-    line = np.empty((3 * width + 19) // 16 * 16, np.float32)
-    finished = line.view(np.uint8) if kind == _FLOAT32 else np.empty(line.nbytes, np.uint8)
-    offsets, shares = np.empty(width, np.int32), np.empty((2, width), np.float32)
-    stored, stride = pixels.reshape(-1), pixels.shape[1]
-    # The last pixels are read from a copy, since the two spare bytes after them lie outside the picture.
-    last = len(stored) - stride - 6
-    corner = np.zeros(16, np.uint8)
-    for n in range(6):
-        corner[n], corner[8 + n] = stored[last + n], stored[last + stride + n]
+    length, padded = (3 * width + _SPARE + 15) // 16 * 16, width + -width % _CHUNK
+    lines = np.empty((3, length), np.float32)  # Two take turns, and the third holds the fill.
+    finished = lines.view(np.uint8) if kind == _FLOAT32 else np.empty((2, 4 * length), np.uint8)
+    for x in range(3 * width):
+        lines[2, x] = fill[x % 3] * tone[0, x % 3] + tone[1, x % 3]
+    places = np.empty(padded, np.uint32), np.empty(padded, np.float32), np.empty(padded, np.float32)
+    buffers = lines, finished, np.empty(padded, np.bool_)
+    _draw_projected(pixels, matrix, bounds, tone, places, buffers, kind, out, width, written, stream)
+    simd.fence()
+
+
+@inner_kernel
+def _draw_projected(
+    pixels: np.ndarray,
+    matrix: np.ndarray,
+    bounds: Bounds,
+    tone: np.ndarray,
+    places: tuple[np.ndarray, np.ndarray, np.ndarray],
+    buffers: tuple[np.ndarray, np.ndarray, np.ndarray],
+    kind: int,
+    out: np.ndarray,
+    width: int,
+    written: tuple[int, int],
+    stream: bool,
+) -> None:
+    """A row crosses the picture once, so only one run of it is sampled."""
+    (offsets, downs, acrosses), (lines, finished, inside), (begin, end) = places, buffers, written
+    stride = pixels.shape[1]
     scale = (tone[0, 0], tone[0, 1], tone[0, 2], tone[0, 2])
     bias = (tone[1, 0], tone[1, 1], tone[1, 2], tone[1, 2])
     for y in range(len(out)):
-        _locate(matrix, bounds, y, (len(pixels), stride // 3), offsets, shares[0], shares[1])
-        for x in range(width):
-            at = offsets[x]
-            if 0 <= at < last:
-                pixel = simd.interpolate_bytes(stored, at, stride, shares[0, x], shares[1, x])
-            elif at < 0:
-                pixel = (fill[0], fill[1], fill[2], fill[2])
-            else:
-                pixel = simd.interpolate_bytes(corner, 0, 8, shares[0, x], shares[1, x])
-            simd.store(line, 3 * x, pixel, scale, bias)
-        _convert(line[: 3 * width], finished, kind)
-        _send(finished, out[y, written[0] : written[1]], 0, stream)
-    simd.fence()
+        _locate(matrix, bounds, y, (len(pixels), stride // 3), offsets, downs, acrosses, inside)
+        first, last = 0, width
+        while first < last and not inside[first]:
+            first += 1
+        while first < last and not inside[last - 1]:
+            last -= 1
+        line, previous, target = lines[y % 2], finished[1 - y % 2], out[max(y - 1, 0), begin : end if y else begin]
+        at = head = simd.to_boundary(target)
+        for chunk in range(first // _CHUNK, (last + _CHUNK - 1) // _CHUNK):
+            for n in range(_CHUNK):
+                x = np.uint64(chunk * _CHUNK + n)
+                pixel = simd.interpolate_bytes(pixels, offsets[x], stride, downs[x], acrosses[x])
+                simd.store(line, 3 * (chunk * _CHUNK + n), pixel, scale, bias)
+            if stream and at + 192 <= len(target):
+                for part in range(0, 192, 64):
+                    simd.stream(target, at + part, previous, at + part)
+                at += 192
+        _send(previous, target, at - head, stream)
+        _copy(lines[2], line[: 3 * first])
+        _copy(lines[2], line[3 * last : 3 * width])
+        _convert(line[: 3 * width], finished[y % 2], kind)
+    _send(finished[(len(out) - 1) % 2], out[len(out) - 1, begin:end], 0, stream)
+
+
+@inner_kernel
+def _copy(source: np.ndarray, out: np.ndarray) -> None:
+    for x in range(len(out)):
+        out[x] = source[x]
 
 
 @inner_kernel
@@ -303,8 +337,9 @@ def _locate(
     offsets: np.ndarray,
     downs: np.ndarray,
     acrosses: np.ndarray,
+    inside: np.ndarray,
 ) -> None:
-    """For each pixel of a row, the first of the four that it blends (or -1), and the shares of the others."""
+    """For each pixel of a row, the first of the four that it blends, the others' shares, and if it is shown."""
     f32, i32 = np.float32, np.int32
     starts = f32(matrix[0, 0] * y + matrix[0, 2]), f32(matrix[1, 0] * y + matrix[1, 2])
     steps, first_depth = (f32(matrix[0, 1]), f32(matrix[1, 1]), f32(matrix[2, 1])), f32(matrix[2, 0] * y + matrix[2, 2])
@@ -313,11 +348,11 @@ def _locate(
     for x in range(len(offsets)):
         depth = first_depth + steps[2] * f32(i32(x))
         down, across = (starts[0] + steps[0] * f32(i32(x))) / depth, (starts[1] + steps[1] * f32(i32(x))) / depth
-        inside = (depth > 0) & (down >= top) & (down < bottom) & (across >= left) & (across < right)
+        inside[x] = (depth > 0) & (down >= top) & (down < bottom) & (across >= left) & (across < right)
         down, across = down if down > 0 else zero, across if across > 0 else zero  # Also catches NaN.
         down, across = down if down < last_row else last_row, across if across < last_column else last_column
         row, column = i32(min(i32(down), i32(stored[0] - 2))), i32(min(i32(across), i32(stored[1] - 2)))
-        offsets[x] = i32(i32(i32(row * i32(stored[1])) + column) * i32(3)) if inside else i32(-1)
+        offsets[x] = i32(i32(i32(row * i32(stored[1])) + column) * i32(3))
         downs[x], acrosses[x] = down - f32(row), across - f32(column)
 
 

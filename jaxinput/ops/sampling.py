@@ -24,6 +24,7 @@ _CODES = {
     "corners": _CORNERS,
     "antialias": _ANTIALIAS,
     "bicubic": _BICUBIC,
+    "nearest": _HALF_PIXEL,
 }
 
 
@@ -93,15 +94,26 @@ class Axis(NamedTuple):
 
     def nearest(self) -> np.ndarray:
         """For each shown sample, the one stored sample that nearest-neighbour resizing takes."""
-        count = len(self.source)
-        shown = np.arange(self.shown.start, self.shown.stop, self.shown.step).astype(np.float32)
-        if self.method == "corners":
-            first, last = self.window
-            position = (first + shown * ((last - first) / max(self.size - 1, 1))) * (count - 1) + 0.5
+        source, shown = self.source, self.shown
+        spans = (source.start, source.step, len(source)), (shown.start, shown.step, len(shown))
+        return _nearest(*spans, self.size, _CODES[self.method], self.window)
+
+
+@small_kernel
+def _nearest(
+    source: tuple[int, int, int], shown: tuple[int, int, int], size: int, method: int, window: tuple[float, float]
+) -> np.ndarray:
+    f32, (start, step, count) = np.float32, source
+    stride, shift = f32((window[1] - window[0]) / max(size - 1, 1)), f32(0.0 if method == _LEGACY else 0.5)
+    index = np.empty(shown[2], np.int64)
+    for n in range(shown[2]):
+        d = f32(shown[0] + n * shown[1])
+        if method == _CORNERS:
+            position = (f32(window[0]) + d * stride) * f32(count - 1) + f32(0.5)
         else:
-            shift = np.float32(0.0 if self.method in (None, "legacy") else 0.5)
-            position = (shown + shift) * (np.float32(count) / np.float32(self.size))
-        return self.source.start + self.source.step * np.clip(position.astype(np.int64), 0, count - 1)
+            position = (d + shift) * (f32(count) / f32(size))
+        index[n] = start + step * min(max(int(position), 0), count - 1)
+    return index
 
 
 @small_kernel

@@ -11,6 +11,7 @@ from numba import extending, types
 intrinsic: Any = extending.intrinsic  # Its first parameter is Numba's, and callers leave it out.
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 _PIXEL = ir.VectorType(_FLOAT, 4)
+_EIGHT_BYTES = ir.VectorType(ir.IntType(8), 8)
 _LINE = ir.VectorType(ir.IntType(64), 8)
 
 
@@ -116,21 +117,23 @@ def interpolate_two(_: Any, line: Any, at: Any, share: Any, out: Any, x: Any, sc
 def interpolate_bytes(_: Any, pixels: Any, at: Any, stride: Any, down: Any, across: Any) -> Any:
     """The bilinear blend of the RGB pixel at `pixels[at]`, the next, and the two `stride` bytes on.
 
-    It reads eight bytes of each row, which is two more than it uses.
+    It reads eight bytes of each row. The two spare ones lie after the upper pair and before the lower, and so
+    always inside the picture.
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         def between(a: Any, b: Any, share: Any) -> Any:
             return builder.fadd(a, builder.fmul(builder.fsub(b, a), share))
 
-        def row(start: Any) -> Any:
-            loaded = _load(builder, _pointer(context, builder, pixels, args[0], start, ir.VectorType(ir.IntType(8), 8)))
-            return builder.sitofp(builder.zext(loaded, ir.VectorType(_INT, 8)), ir.VectorType(_FLOAT, 8))
+        def row(start: Any, skipped: int) -> Any:
+            place = _pointer(context, builder, pixels, args[0], builder.sub(start, start.type(skipped)), _EIGHT_BYTES)
+            loaded = _load(builder, place)
+            order = ir.Constant(ir.VectorType(_INT, 8), [(lane + skipped) % 8 for lane in range(8)])
+            widened = builder.zext(builder.shuffle_vector(loaded, loaded, order), ir.VectorType(_INT, 8))
+            return builder.sitofp(widened, ir.VectorType(_FLOAT, 8))
 
-        share = _splat(builder, args[3])
-        pair = between(
-            row(args[1]), row(builder.add(args[1], args[2])), builder.shuffle_vector(share, share, _lanes(0, 8))
-        )
+        share, upper, lower = _splat(builder, args[3]), row(args[1], 0), row(builder.add(args[1], args[2]), 2)
+        pair = between(upper, lower, builder.shuffle_vector(share, share, _lanes(0, 8)))
         left, right = (builder.shuffle_vector(pair, pair, _lanes(first, 4)) for first in (0, 3))
         return _unpack(context, builder, between(left, right, _splat(builder, args[4])))
 

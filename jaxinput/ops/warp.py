@@ -92,7 +92,7 @@ class Warp(NamedTuple):
         entries = np.vstack([entries, (0, 0, 1)]) if entries.shape == (2, 3) else entries
         if entries.shape != (3, 3) or not np.isfinite(inverse(entries)).all():
             raise ConfigError(f"A projective warp needs an invertible [3, 3] or [2, 3] matrix, not {entries.tolist()}.")
-        if entries[2] @ (size[0] / 2, size[1] / 2, 1) < 0:  # Any multiple is the same warp.
+        if entries[2, 0] * size[0] + entries[2, 1] * size[1] + 2 * entries[2, 2] < 0:  # Any multiple is the same warp.
             entries = -entries
         flat = tuple(entries.ravel().tolist())
         return warp._and(parts.Projective(size, flat, _size(canvas or size), method, _fill(fill)))
@@ -183,7 +183,7 @@ def _method(name: str, choices: Sequence[str]) -> Any:
 def _fill(fill: Any) -> Fill:
     if fill is None:
         return None
-    colour = np.array(fill, np.float64)
-    if colour.shape not in ((), (3,)) or not ((colour >= 0) & (colour <= 255)).all():
+    colour = np.ravel(fill).tolist()
+    if len(colour) not in (1, 3) or not all(isinstance(level, int | float) and 0 <= level <= 255 for level in colour):
         raise ConfigError(f"fill={fill!r} is not valid. Give a grey level or an RGB colour in 0..255.")
-    return tuple(np.broadcast_to(colour, 3).tolist())
+    return tuple(map(float, colour * (3 // len(colour))))

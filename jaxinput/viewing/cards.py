@@ -11,26 +11,12 @@ from jaxinput.errors import ConfigError
 from jaxinput.loading.loader import Loader
 from jaxinput.ops.mask_crops import BORDER
 from jaxinput.transforms.base import Transform
-from jaxinput.transforms.default_boxes import FractionalGroundTruth, TargetsAsBoxes
-from jaxinput.viewing import pictures
+from jaxinput.transforms.default_boxes import TargetsAsBoxes
+from jaxinput.viewing import overlays, pictures
 from jaxinput.viewing.labellers import Canvas, Labeller, Matches, class_names, name_of
-from jaxinput.viewing.pictures import Tag
+from jaxinput.viewing.pictures import Tag, colour
 from jaxinput.viewing.rows import Fields, built_rows
 
-#: Light enough for black text, and apart from the colours that photographs are full of.
-PALETTE = (
-    "#ffc53d",
-    "#b6f24a",
-    "#4de1ff",
-    "#ff8ad8",
-    "#ff9060",
-    "#b9a2ff",
-    "#4af2c0",
-    "#fff27a",
-    "#ff7a90",
-    "#84b6ff",
-    "#e3b98a",
-)
 _LONGEST_SIDE = 800
 _MASK_OPACITY = 115
 
@@ -49,7 +35,8 @@ NO_MARKS = Marks(np.zeros((0, 4)), np.zeros(0, np.int64))
 class Card:
     """
     Attributes:
-        picture, masks: RGB and RGBA, perhaps smaller than the `canvas` that they and the marks share.
+        picture, masks: RGB and RGBA, perhaps smaller than the `canvas` that they and the marks share. `masks` also
+            shows maps and points.
         instances: The batch's ground truth, or where it has none, `targets`.
         anchors, targets: The positive anchors, and the distinct boxes that their targets decode to.
     """
@@ -86,10 +73,6 @@ def shown_batch(loader: Loader, step: int, rows: range) -> Shown:
     return Shown(step, rows, cards)
 
 
-def colour(number: int) -> str:
-    return PALETTE[(number - 1) % len(PALETTE)]
-
-
 def _card(title: str, fields: Fields, steps: Sequence[Transform], names: Mapping[int, str]) -> Card:
     tags: list[Tag] = []
     if "images" in fields:
@@ -103,7 +86,13 @@ def _card(title: str, fields: Fields, steps: Sequence[Transform], names: Mapping
     canvas = picture.height, picture.width
     picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     card = Card(title=title, detail=_labels(fields, names), canvas=canvas, picture=picture, tags=tags)
-    return _with_instances(card, fields, steps, names) if "images" in fields else card
+    if "images" not in fields:
+        return card
+    card = _with_instances(card, fields, steps, names)
+    layer = overlays.overlay(fields, overlays.kinds_among(steps), canvas, picture.size)
+    if layer is not None and card.masks is not None:
+        layer = Image.alpha_composite(card.masks, layer)
+    return dataclasses.replace(card, masks=layer or card.masks)
 
 
 def _with_instances(card: Card, fields: Fields, steps: Sequence[Transform], names: Mapping[int, str]) -> Card:
@@ -139,7 +128,7 @@ def _ground_truth(fields: Fields, steps: Sequence[Transform], canvas: Canvas) ->
         scale = fields.get("image_scales", fields["image_info"][2] if "image_info" in fields else 1)
         boxes, classes = fields["groundtruth_data"][:, :4] / scale, fields["groundtruth_data"][:, 6]
     elif {"boxes", "classes"} <= fields.keys() and not any(isinstance(step, TargetsAsBoxes) for step in steps):
-        fractions = any(isinstance(step, FractionalGroundTruth) for step in steps)
+        fractions = any(step.fractional_boxes for step in steps)
         boxes, classes = fields["boxes"] * (canvas * 2 if fractions else 1), fields["classes"].ravel()
     else:
         return None

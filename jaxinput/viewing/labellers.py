@@ -8,13 +8,12 @@ import numpy as np
 
 from jaxinput.ops import matching
 from jaxinput.ops.anchors import Anchors
-from jaxinput.ops.box_coding import BoxCoder
 from jaxinput.source import Source
 from jaxinput.transforms.base import Transform
 from jaxinput.transforms.class_map import MapClasses, MergeClasses
-from jaxinput.transforms.default_boxes import BOX_CODER, LabelDefaultBoxes
+from jaxinput.transforms.default_boxes import LabelDefaultBoxes
 from jaxinput.transforms.labels import LabelAnchors
-from jaxinput.transforms.proposals import RPN_BOX_CODER, LabelProposals
+from jaxinput.transforms.proposals import LabelProposals
 
 Canvas = tuple[int, int]
 
@@ -72,15 +71,14 @@ class Labeller:
         classes: np.ndarray | None
         if isinstance(self.step, LabelDefaultBoxes):
             keys = ("box_targets", "cls_targets") if "box_targets" in fields else ("boxes", "classes")
-            coder, targets, classes = BOX_CODER, fields[keys[0]], fields[keys[1]]
+            targets, classes = fields[keys[0]], fields[keys[1]]
         elif isinstance(self.step, LabelAnchors):
-            coder = BoxCoder(add_epsilon=self.step.add_epsilon)
             targets, classes = joined("box_targets").reshape(-1, 4), joined("cls_targets") + 1
         else:
-            coder, targets, classes = RPN_BOX_CODER, joined("box_targets").reshape(-1, 4), None
+            targets, classes = joined("box_targets").reshape(-1, 4), None
         # Every positive of a proposal network has a box target, but only the sampled ones have a score.
         rows = np.flatnonzero(targets.any(axis=1) | (joined("score_targets") == 1) if classes is None else classes > 0)
-        boxes = coder.decode(targets[rows], anchors.boxes[rows])
+        boxes = self.step.box_coder.decode(targets[rows], anchors.boxes[rows])
         return Matches(anchors.boxes[rows] * unit, boxes * unit, None if classes is None else classes[rows])
 
 

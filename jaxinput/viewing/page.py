@@ -10,10 +10,10 @@ from PIL import Image
 
 from jaxinput.loading.loader import Loader
 from jaxinput.viewing.anchor_fit import AnchorFit
-from jaxinput.viewing.cards import Card, Marks, Shown, colour
+from jaxinput.viewing.cards import Card, Marks, Shown
 from jaxinput.viewing.charts import fit_section
 from jaxinput.viewing.markup import Markup, tag
-from jaxinput.viewing.pictures import legible
+from jaxinput.viewing.pictures import colour, legible
 
 _CARD_WIDTH = 300
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -69,7 +69,7 @@ def _switches(cards: Sequence[Card]) -> Markup | None:
     layers = {
         "boxes": ("Boxes", any(len(card.instances.boxes) for card in cards)),
         "names": ("Names", any(card.tags for card in cards)),
-        "masks": ("Masks", any(card.masks for card in cards)),
+        "masks": ("Masks, maps and points", any(card.masks for card in cards)),
         "anchors": ("Matched anchors", any(len(card.anchors.boxes) for card in cards)),
         "targets": ("Decoded targets", any(len(card.targets.boxes) for card in cards)),
     }

@@ -13,6 +13,20 @@ from jaxinput.transforms.base import Transform
 from jaxinput.transforms.values import Normalize
 from jaxinput.transforms.video import NormalizeVideo
 
+#: Light enough for black text, and apart from the colours that photographs are full of.
+PALETTE = (
+    "#ffc53d",
+    "#b6f24a",
+    "#4de1ff",
+    "#ff8ad8",
+    "#ff9060",
+    "#b9a2ff",
+    "#4af2c0",
+    "#fff27a",
+    "#ff7a90",
+    "#84b6ff",
+    "#e3b98a",
+)
 _MOST_FRAMES = 16
 _LETTER, _LINE = 6.5, 11  # About the size of a letter of a tag, in pixels of the screen.
 _GAP, _GROUND, _TAG = 2, (20, 22, 28), "#f2f3f5"
@@ -27,6 +41,10 @@ class Tag(NamedTuple):
     top: float
     left: float
     colour: str
+
+
+def colour(number: int) -> str:
+    return PALETTE[(number - 1) % len(PALETTE)]
 
 
 def legible(tags: Sequence[Tag], scale: float) -> list[bool]:
@@ -59,6 +77,12 @@ def spectrogram(values: np.ndarray, steps: Sequence[Transform]) -> tuple[Image.I
     reach = max(float(np.abs(angle).max()), 1e-12)
     panels = [_coloured(_stretched(level), _RISING), _coloured(angle / (2 * reach) + 0.5, _DIVERGING)]
     return _grid(panels, ["log magnitude", "instantaneous frequency" if step._ifreq else "phase"], 2)
+
+
+def heat_map(values: np.ndarray) -> Image.Image:
+    """The first channel of a dense map, over its own range."""
+    plane = np.nan_to_num(np.atleast_3d(values)[..., 0].astype(np.float32), posinf=0, neginf=0)
+    return Image.fromarray(_coloured(_stretched(plane), _RISING))
 
 
 def _pixels(values: np.ndarray, steps: Sequence[Transform]) -> np.ndarray:

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from PIL import Image, ImageDraw, ImageFont
 
 from jaxinput.errors import MAX_PIXELS, ConfigError
-from jaxinput.viewing.cards import Card, Marks, colour
+from jaxinput.viewing.cards import Card, Marks
 from jaxinput.viewing.markup import printable
-from jaxinput.viewing.pictures import legible
+from jaxinput.viewing.pictures import colour, legible
 
 _GROUND, _INK, _FAINT = "#14161c", "#e9ebf0", "#98a0b0"
 _GAP, _LINE, _LEAST_SIDE = 8, 15, 32

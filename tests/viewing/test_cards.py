@@ -8,6 +8,7 @@ import pytest
 import jaxinput
 from jaxinput import ConfigError, Loader, recipes
 from jaxinput import transforms as t
+from tests.transforms.scenes import FIELDS, SCENES, found_by_colour, rows_of
 
 STILL = {"brightness": 0, "contrast": 0, "saturation": 0, "hue": 0}
 DETECTORS = {
@@ -132,3 +133,16 @@ def test_what_cannot_be_shown_is_refused(shapes, tmp_path):
     ]:
         with pytest.raises(ConfigError, match=reason):
             call()
+
+
+@pytest.mark.parametrize("key", ["parts", "heat", "tips"])
+def test_a_field_is_drawn_by_its_kind(key):
+    recipe = recipes.RetinaNet(image_size=128, fields={key: FIELDS[key]})
+    loader = Loader(SCENES, recipe, global_batch_size=8)
+    card, row = cards(loader)[0], rows_of(loader.batch_at(0, local=True))[0]
+    drawn, objects = np.asarray(card.masks)[..., 3] > 0, found_by_colour(row["images"]) > 0
+    if key == "heat":
+        bright = np.asarray(card.masks)[96:, 96:, :3].sum(axis=2) > 150
+        assert (drawn.sum(), (bright == objects[2::4, 2::4]).mean() > 0.9) == (32 * 32, True)
+    else:
+        assert drawn[objects].sum() > 0.9 * drawn.sum() > (0.8 * objects.sum() if key == "parts" else 50)

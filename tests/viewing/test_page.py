@@ -9,7 +9,7 @@ from PIL import Image, ImageColor
 
 import jaxinput
 from jaxinput import Loader, recipes
-from jaxinput.viewing.cards import colour
+from jaxinput.viewing.pictures import colour
 
 NAME = '</span><script>document.title="ran"</script><img src=x onerror="document.title=1">&amp; é'
 FILE = '"><b id="made">a\'b.jpg'
