@@ -28,6 +28,7 @@ PLAIN = np.array([[1, 1, 1], [0, 0, 0], [0, 0, 0]], np.float32)
 # Adding 2**23 to a float32 in 0..255 rounds it, and leaves the result in its lowest byte.
 _ROUNDING = PLAIN + np.array([[0], [2**23], [2**23]], np.float32)
 _CHUNK = 16  # Pixels that are blended between two looks at memory.
+_WHOLE = 2**14  # The sum of a projection's four weights, which are integers.
 _SPARE = 3 * _CHUNK + 4  # Floats past the end of a row that a chunk may touch.
 
 
@@ -272,9 +273,8 @@ def _project(
     finished = lines.view(np.uint8) if kind == _FLOAT32 else np.empty((2, 4 * length), np.uint8)
     for x in range(3 * width):
         lines[2, x] = fill[x % 3] * tone[0, x % 3] + tone[1, x % 3]
-    places = np.empty(padded, np.uint32), np.empty(padded, np.float32), np.empty(padded, np.float32)
-    buffers = lines, finished, np.empty(padded, np.bool_)
-    _draw_projected(pixels, matrix, bounds, tone, places, buffers, kind, out, width, written, stream)
+    places = np.empty(padded, np.uint32), np.empty(padded, np.uint32), np.empty(padded, np.uint32)
+    _draw_projected(pixels, matrix, bounds, tone, places, (lines, finished), kind, out, width, written, stream)
     simd.fence()
 
 
@@ -285,32 +285,25 @@ def _draw_projected(
     bounds: Bounds,
     tone: np.ndarray,
     places: tuple[np.ndarray, np.ndarray, np.ndarray],
-    buffers: tuple[np.ndarray, np.ndarray, np.ndarray],
+    buffers: tuple[np.ndarray, np.ndarray],
     kind: int,
     out: np.ndarray,
     width: int,
     written: tuple[int, int],
     stream: bool,
 ) -> None:
-    """A row crosses the picture once, so only one run of it is sampled."""
-    (offsets, downs, acrosses), (lines, finished, inside), (begin, end) = places, buffers, written
-    stride = pixels.shape[1]
-    scale = (tone[0, 0], tone[0, 1], tone[0, 2], tone[0, 2])
-    bias = (tone[1, 0], tone[1, 1], tone[1, 2], tone[1, 2])
+    (offsets, upper, lower), (lines, finished), (begin, end) = places, buffers, written
+    red, green, blue = tone[0, 0] / np.float32(_WHOLE), tone[0, 1] / np.float32(_WHOLE), tone[0, 2] / np.float32(_WHOLE)
+    scale, bias = (red, green, blue, blue), (tone[1, 0], tone[1, 1], tone[1, 2], tone[1, 2])
     for y in range(len(out)):
-        _locate(matrix, bounds, y, (len(pixels), stride // 3), offsets, downs, acrosses, inside)
-        first, last = 0, width
-        while first < last and not inside[first]:
-            first += 1
-        while first < last and not inside[last - 1]:
-            last -= 1
+        first, last = _crossing(matrix, bounds, y, width)
+        start, stop = first - first % _CHUNK, last + -last % _CHUNK
+        _locate(matrix, y, start, pixels.shape, offsets[start:stop], upper[start:stop], lower[start:stop])
         line, previous, target = lines[y % 2], finished[1 - y % 2], out[max(y - 1, 0), begin : end if y else begin]
         at = head = simd.to_boundary(target)
-        for chunk in range(first // _CHUNK, (last + _CHUNK - 1) // _CHUNK):
-            for n in range(_CHUNK):
-                x = np.uint64(chunk * _CHUNK + n)
-                pixel = simd.interpolate_bytes(pixels, offsets[x], stride, downs[x], acrosses[x])
-                simd.store(line, 3 * (chunk * _CHUNK + n), pixel, scale, bias)
+        for chunk in range(start, stop, _CHUNK):
+            for x in range(0, _CHUNK, 2):
+                simd.blend_two(pixels, offsets, (upper, lower), line, chunk + x, scale, bias)
             if stream and at + 192 <= len(target):
                 for part in range(0, 192, 64):
                     simd.stream(target, at + part, previous, at + part)
@@ -329,31 +322,52 @@ def _copy(source: np.ndarray, out: np.ndarray) -> None:
 
 
 @inner_kernel
+def _crossing(matrix: np.ndarray, bounds: Bounds, y: int, width: int) -> tuple[int, int]:
+    """The run of a row that shows the picture. Each of the four edges limits it at one end."""
+    first, last = 0.0, float(width)
+    for edge in range(4):
+        axis, sign = edge % 2, 1 if edge < 2 else -1
+        slope = sign * (matrix[axis, 1] - bounds[edge] * matrix[2, 1])
+        level = sign * (matrix[axis, 0] * y + matrix[axis, 2] - bounds[edge] * (matrix[2, 0] * y + matrix[2, 2]))
+        if slope > 0:
+            first = max(first, np.ceil(-level / slope) if edge < 2 else np.floor(-level / slope) + 1)
+        elif slope < 0:
+            last = min(last, np.floor(-level / slope) + 1 if edge < 2 else np.ceil(-level / slope))
+        elif not (level >= 0 if edge < 2 else level > 0):
+            last = 0.0
+    return (int(first), int(last)) if 0 <= first < last <= width else (0, 0)
+
+
+@inner_kernel
 def _locate(
     matrix: np.ndarray,
-    bounds: Bounds,
     y: int,
+    start: int,
     stored: tuple[int, int],
     offsets: np.ndarray,
-    downs: np.ndarray,
-    acrosses: np.ndarray,
-    inside: np.ndarray,
+    upper: np.ndarray,
+    lower: np.ndarray,
 ) -> None:
-    """For each pixel of a row, the first of the four that it blends, the others' shares, and if it is shown."""
+    """For the pixels of a row from `start` on, their places and weights as `simd.blend_two` takes them."""
     f32, i32 = np.float32, np.int32
-    starts = f32(matrix[0, 0] * y + matrix[0, 2]), f32(matrix[1, 0] * y + matrix[1, 2])
-    steps, first_depth = (f32(matrix[0, 1]), f32(matrix[1, 1]), f32(matrix[2, 1])), f32(matrix[2, 0] * y + matrix[2, 2])
-    top, left, bottom, right = f32(bounds[0]), f32(bounds[1]), f32(bounds[2]), f32(bounds[3])
-    last_row, last_column, zero = f32(stored[0] - 1), f32(stored[1] - 1), f32(0)
-    for x in range(len(offsets)):
-        depth = first_depth + steps[2] * f32(i32(x))
-        down, across = (starts[0] + steps[0] * f32(i32(x))) / depth, (starts[1] + steps[1] * f32(i32(x))) / depth
-        inside[x] = (depth > 0) & (down >= top) & (down < bottom) & (across >= left) & (across < right)
+    y0, dy = f32(matrix[0, 0] * y + matrix[0, 1] * start + matrix[0, 2]), f32(matrix[0, 1])
+    x0, dx = f32(matrix[1, 0] * y + matrix[1, 1] * start + matrix[1, 2]), f32(matrix[1, 1])
+    z0, dz = f32(matrix[2, 0] * y + matrix[2, 1] * start + matrix[2, 2]), f32(matrix[2, 1])
+    bottom, right, zero, whole = f32(stored[0] - 1), f32(stored[1] // 3 - 1), f32(0), f32(_WHOLE)
+    last_row, last_column, stride = i32(stored[0] - 2), i32(stored[1] // 3 - 2), i32(stored[1])
+    for n in range(len(offsets)):
+        x = f32(i32(n))
+        down, across = y0 + dy * x, x0 + dx * x
+        if dz != 0 or z0 != 1:
+            down, across = down / (z0 + dz * x), across / (z0 + dz * x)
         down, across = down if down > 0 else zero, across if across > 0 else zero  # Also catches NaN.
-        down, across = down if down < last_row else last_row, across if across < last_column else last_column
-        row, column = i32(min(i32(down), i32(stored[0] - 2))), i32(min(i32(across), i32(stored[1] - 2)))
-        offsets[x] = i32(i32(i32(row * i32(stored[1])) + column) * i32(3))
-        downs[x], acrosses[x] = down - f32(row), across - f32(column)
+        down, across = down if down < bottom else bottom, across if across < right else right
+        row, column = i32(min(i32(down), last_row)), i32(min(i32(across), last_column))
+        offsets[n] = i32(i32(row * stride) + i32(column * i32(3)))
+        below, beside = (down - f32(row)) * whole, across - f32(column)
+        under, corner, side = i32(below), i32(below * beside), i32((whole - below) * beside)
+        upper[n] = i32(i32(i32(_WHOLE) - under) - side) | i32(side << i32(16))
+        lower[n] = i32(under - corner) | i32(corner << i32(16))
 
 
 @inner_kernel

@@ -12,6 +12,7 @@ intrinsic: Any = extending.intrinsic  # Its first parameter is Numba's, and call
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 _PIXEL = ir.VectorType(_FLOAT, 4)
 _EIGHT_BYTES = ir.VectorType(ir.IntType(8), 8)
+_TWO_PIXELS = [(0, 0), (0, 1), (0, 2), (1, 0), (1, 1), (1, 2), (1, 2), (1, 2)]  # Each lane's pixel and channel.
 _LINE = ir.VectorType(ir.IntType(64), 8)
 
 
@@ -114,30 +115,42 @@ def interpolate_two(_: Any, line: Any, at: Any, share: Any, out: Any, x: Any, sc
 
 
 @intrinsic
-def interpolate_bytes(_: Any, pixels: Any, at: Any, stride: Any, down: Any, across: Any) -> Any:
-    """The bilinear blend of the RGB pixel at `pixels[at]`, the next, and the two `stride` bytes on.
+def blend_two(_: Any, pixels: Any, at: Any, weights: Any, out: Any, x: Any, scale: Any, bias: Any) -> Any:
+    """Makes the pixels x and x + 1 of `out` at once, and writes two spare floats after them.
 
-    It reads eight bytes of each row. The two spare ones lie after the upper pair and before the lower, and so
-    always inside the picture.
+    Pixel x blends the pixel at byte `at[x]` of uint8 [h, 3 * w] `pixels`, the next, and the two below. Each uint32 of
+    `weights[0][x]` and `weights[1][x]` holds one row's two weights as int16. It reads eight bytes of each row: the two
+    spare ones lie after the upper pair and before the lower, and so always inside the picture.
     """
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def between(a: Any, b: Any, share: Any) -> Any:
-            return builder.fadd(a, builder.fmul(builder.fsub(b, a), share))
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def picked(first: Any, second: Any, lanes: Any) -> Any:
+            return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INT, len(lanes)), list(lanes)))
 
-        def row(start: Any, skipped: int) -> Any:
-            place = _pointer(context, builder, pixels, args[0], builder.sub(start, start.type(skipped)), _EIGHT_BYTES)
-            loaded = _load(builder, place)
-            order = ir.Constant(ir.VectorType(_INT, 8), [(lane + skipped) % 8 for lane in range(8)])
-            widened = builder.zext(builder.shuffle_vector(loaded, loaded, order), ir.VectorType(_INT, 8))
-            return builder.sitofp(widened, ir.VectorType(_FLOAT, 8))
+        index, wide = args[4].type, ir.VectorType(_INT, 16)
+        places = (_pointer(context, builder, at, args[1], builder.add(args[4], index(n)), _INT) for n in range(2))
+        starts = [builder.zext(_load(builder, place), index) for place in places]
+        stride = builder.extract_value(context.make_array(pixels)(context, builder, args[0]).shape, 1)
+        sums = []
+        for row, shift in enumerate((index(0), builder.sub(stride, index(2)))):
+            first, second = (
+                _load(builder, _pointer(context, builder, pixels, args[0], builder.add(start, shift), _EIGHT_BYTES))
+                for start in starts
+            )
+            pairs = picked(first, second, [8 * n + 2 * row + c + gap for n, c in _TWO_PIXELS for gap in (0, 3)])
+            table = builder.extract_value(args[2], row)
+            both = _load(builder, _pointer(context, builder, weights.dtype, table, args[4], ir.VectorType(_INT, 2)))
+            factors = builder.bitcast(
+                picked(both, both, [n for n, _ in _TWO_PIXELS]), ir.VectorType(ir.IntType(16), 16)
+            )
+            products = builder.mul(builder.zext(pairs, wide), builder.sext(factors, wide))
+            sums.append(builder.add(*(picked(products, products, range(half, 16, 2)) for half in (0, 1))))
+        factor, offset = (picked(_pack(builder, quad), _PIXEL(None), [c for _, c in _TWO_PIXELS]) for quad in args[5:])
+        value = builder.fadd(builder.fmul(builder.sitofp(builder.add(*sums), factor.type), factor), offset)
+        target = _pointer(context, builder, out, args[3], builder.mul(args[4], index(3)), factor.type)
+        builder.store(value, target, align=1)
 
-        share, upper, lower = _splat(builder, args[3]), row(args[1], 0), row(builder.add(args[1], args[2]), 2)
-        pair = between(upper, lower, builder.shuffle_vector(share, share, _lanes(0, 8)))
-        left, right = (builder.shuffle_vector(pair, pair, _lanes(first, 4)) for first in (0, 3))
-        return _unpack(context, builder, between(left, right, _splat(builder, args[4])))
-
-    return _QUAD(pixels, types.intp, types.intp, types.float32, types.float32), emit
+    return types.void(pixels, at, weights, out, types.intp, _QUAD, _QUAD), emit
 
 
 @intrinsic

@@ -78,7 +78,7 @@ def test_projection_is_scipys_sampling(seed):
         ndimage.map_coordinates(each, places - 0.5, float, order, "nearest") for each in pixels.transpose(2, 0, 1)
     ]
     expected = np.where(inside[..., None], np.stack(planes, -1), (1, 2, 3))
-    assert_allclose(shown(warp, pixels), expected, atol=0.02)
+    assert_allclose(shown(warp, pixels), expected, atol=0.05)
     as_map = move_picture(warp, DeferredMap(pixels[..., 0].astype(np.float32), 1, nearest=not order))
     assert_allclose(as_map, expected[..., 0], atol=0.02)
 
