@@ -19,4 +19,5 @@ from .sources.formats.records.tf_example import parse_example as parse_example
 from .sources.mixture import mix as mix
 from .sources.opening import open_source as open_source
 from .sources.shapes import write_shapes as write_shapes
+from .sources.views.in_memory import as_source as as_source
 from .viewing.show import show as show

@@ -14,10 +14,11 @@ from jaxinput.loading.loader import Loader
 from jaxinput.recipes.base import MODES, Mode, PlainList, Recipe
 from jaxinput.settings import convert, unknown_name
 from jaxinput.sources.opening import open_source
+from jaxinput.sources.views import options as views
 from jaxinput.transforms.base import Transform
 
 _LOADER_KEYS = [name for name, p in inspect.signature(Loader).parameters.items() if p.kind is p.KEYWORD_ONLY]
-_SOURCE_KEYS = ["images", "split", "format"]
+_SOURCE_KEYS = ["images", "split", "format", *views.KEYS]
 _OWN_KEYS = ["base", "recipe", "transforms", "insert", "remove", "data", "source_options"]
 _NO_RECIPES = {"Buckets", "Detector", "Recipe"}
 _NO_TRANSFORMS = {"Albumentations", "Apply", "BatchStep", "Combine", "Geometric", "Map", "RandomMap", "Warp"}
@@ -32,13 +33,16 @@ class Config(NamedTuple):
     source_options: dict[str, Any]
 
     def open_source(self) -> Any:
+        return views.viewed(self._open_data, self.source_options, self.loader_options.get("mode", "train"))
+
+    def _open_data(self, **options: Any) -> Any:
         if self.data is None:
             raise ConfigError("No data was given. Pass data=PATH, or --data PATH on the command line.")
         paths = self.data if isinstance(self.data, list | tuple) and self.data else [self.data]
         if isinstance(paths[0], str | os.PathLike) or type(self.data).__module__.startswith("tensorflow_datasets"):
-            return open_source(self.data, **self.source_options)
-        if self.source_options:
-            raise ConfigError(f"data= is a source already, so {', '.join(self.source_options)} cannot apply to it.")
+            return open_source(self.data, **options)
+        if options:
+            raise ConfigError(f"data= is a source already, so {', '.join(options)} cannot apply to it.")
         return self.data
 
 
@@ -51,7 +55,8 @@ def load(
         config: Such as "efficientdet_d1" or "my_detector.yaml".
         custom_transforms: Further names for the file's `transforms` lists: classes, or functions of an example.
         **overrides: Anything that the file could say: `data` (a path or a source), `images`, `split`, `format`,
-            `source_options`, the recipe's settings, and `Loader`'s keyword arguments.
+            `source_options`, the views' `class_map`, `filter`, `shares`, `subset` and `split_seed`, the recipe's
+            settings, and `Loader`'s keyword arguments.
     """
     resolved = resolve(config, overrides, custom_transforms)
     if "global_batch_size" not in resolved.loader_options:

@@ -1,6 +1,6 @@
 """The example contract: a flat dict, in which keys that a dataset lacks are absent.
 
-`image`        Encoded bytes or an [H, W, 3] array; between built-in transforms, a deferred image.
+`image`        Encoded bytes, a path or an [H, W, 3] array; between built-in transforms, a deferred image.
 `orientation`  The EXIF orientation, 2 to 8, to apply when `image` is decoded. Absent means none.
 `boxes`        float64 [N, 4], (ymin, xmin, ymax, xmax) in pixels of the current, upright image.
 `classes`      int32 [N], from 1.
@@ -33,6 +33,8 @@ INSTANCE_KEYS = ("boxes", "classes", "is_crowd", "areas", "masks")
 INSTANCE_POINT_KEYS = ("keypoints", "quads")
 #: A stored record may name its own per-instance fields under this key.
 EXTRA_INSTANCE_KEYS = "_instance_keys"
+#: A source names under this key the annotations that `Decode` drops unless a recipe asks for them.
+OPTIONAL_KEYS = "_optional"
 GEOMETRY = "_geometry"
 
 

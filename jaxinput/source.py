@@ -6,21 +6,24 @@ import hashlib
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar, overload
 
 import numpy as np
 
 from jaxinput import counters
-from jaxinput.errors import DataError
-from jaxinput.example import Example
+from jaxinput.errors import ConfigError, DataError
+from jaxinput.example import OPTIONAL_KEYS, Example
 from jaxinput.file_usage import FileUsage
-from jaxinput.ops import boxes, codecs
+from jaxinput.image_paths import with_image_read
+from jaxinput.ops import boxes, codecs, hashing
 from jaxinput.parallel import parallel_map
 
 T = TypeVar("T")
 
 _NUMERIC_ID = re.compile(r"(-?[0-9]{1,30})(\.[A-Za-z][A-Za-z0-9]*)?")
 _LONG_SCAN = 20_000
+#: The attributes that say what a source's annotations mean.
+DESCRIPTION = ("class_names", "category_ids", "keypoint_names", "flip_idx", "thing_classes", "class_frequencies")
 
 
 class Source(abc.ABC):
@@ -38,6 +41,10 @@ class Source(abc.ABC):
     keypoint_names: tuple[str, ...] | None = None
     #: For each keypoint, the one whose place it takes in a mirrored image; None if the dataset does not say.
     flip_idx: tuple[int, ...] | None = None
+    #: Of a panoptic dataset, the ids of the classes that are objects and not stuff.
+    thing_classes: frozenset[int] | None = None
+    #: Of LVIS, class id to "r", "c" or "f", for rare, common and frequent.
+    class_frequencies: Mapping[int, str] = {}
     #: Whether a read waits on a network, so that many should be in flight.
     remote: bool = False
     #: For several datasets end to end: each one's length, and its weight in training.
@@ -58,7 +65,15 @@ class Source(abc.ABC):
     def read(self, index: int) -> Example:
         """Reads the record at `0 <= index < len(self)`. A `DataError` need give only the cause."""
 
-    def __getitem__(self, index: int) -> Example:
+    @overload
+    def __getitem__(self, index: int) -> Example: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> "Source": ...
+
+    def __getitem__(self, index: int | slice) -> "Example | Source":
+        if isinstance(index, slice):
+            return Source.select(self, index)
         index = self._checked(index)
         try:
             return self.read(index)
@@ -104,7 +119,7 @@ class Source(abc.ABC):
         failure = DataError("The dataset has no records.")
         for index in range(min(len(self), 32)):
             try:
-                return frozenset(self[index])
+                return frozenset(self[index]) - {OPTIONAL_KEYS}
             except DataError as error:
                 failure = error
         raise failure
@@ -135,6 +150,67 @@ class Source(abc.ABC):
         records = np.repeat(np.arange(len(self), dtype=np.int32), [len(classes) for classes in lists])
         return records, np.array([value for classes in lists for value in classes], np.int32)
 
+    def select(self, indices: Any) -> "Source":
+        """A view of the records at these places, in that order. `indices` may also be a bool for each record."""
+        from jaxinput.sources.views import selection
+
+        return selection.select(self, indices)
+
+    def split(self, shares: Mapping[str, float], seed: int = 0, *, group: Any = None) -> dict[str, "Source"]:
+        """Disjoint views that cover the source. A record's side depends on its id and `seed` alone.
+
+        Args:
+            shares: Such as `{"train": 0.8, "val": 0.2}`.
+            group: Keeps records together: a function of the id, the name of a field, or a value for each record.
+        """
+        from jaxinput.sources.views import splitting
+
+        return splitting.split(self, shares, seed, group)
+
+    def filter(
+        self,
+        function: Callable[[Example], Any] | None = None,
+        *,
+        classes: Any = None,
+        min_instances: int | None = None,
+        min_size: int | None = None,
+    ) -> "Source":
+        """A view of the records that pass every test. The keywords use the index.
+
+        Args:
+            function: Is given each example once, with its image still encoded.
+            classes: Names or ids, of which a record must have one.
+            min_instances: The fewest boxes; of `classes`, if those are given.
+            min_size: The least shorter side of the image, in pixels.
+        """
+        from jaxinput.sources.views import filtering
+
+        return filtering.filtered(self, function, classes, min_instances, min_size)
+
+    def map_classes(self, mapping: Mapping[Any, str] | Sequence[Any]) -> "Source":
+        """A view with only these classes, numbered in the order of their new names.
+
+        Args:
+            mapping: Old name or id to new name, or a list of the classes to keep.
+        """
+        from jaxinput.sources.views import classes
+
+        return classes.map_classes(self, mapping)
+
+    def map(self, function: Callable[[Example], Example], *, class_names: Any = None) -> "Source":
+        """A view whose examples are `function`'s results. Give `class_names` if it renumbers classes."""
+        from jaxinput.sources.views import mapping
+
+        return mapping.Mapped(self, function, class_names)
+
+    def _id_hashes(self) -> np.ndarray:
+        """uint64 [N], as `hashing.of_values` gives for the ids."""
+        return hashing.of_values(map(self.read_id, range(len(self)))) if self.has_ids else hashing.of_indices(len(self))
+
+    def _is_indexed(self, method: str) -> bool:
+        """Whether the method of this name answers without reading every record."""
+        return getattr(type(self), method) is not getattr(Source, method)
+
     def _checked(self, index: int) -> int:
         index, size = operator.index(index), len(self)
         if not -size <= index < size:
@@ -164,6 +240,17 @@ def digest(*facts: object) -> str:
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:20]
 
 
+def named_classes(names: Any, source: Source) -> dict[int, str]:
+    """The user's `class_names=` for `source`. A list counts from 1 where there are `classes`, and else from 0."""
+    if not isinstance(names, Mapping | str) and np.iterable(names):
+        names = dict(enumerate(names, "classes" in source.fields))
+    if not isinstance(names, Mapping) or not all(
+        isinstance(number, int | np.integer) and isinstance(name, str) for number, name in names.items()
+    ):
+        raise ConfigError(f"class_names must be a list of names, or a mapping of id to name, not {names!r:.80}.")
+    return {int(number): str(name) for number, name in names.items()}
+
+
 def numeric_ids(ids: Iterable[int | str]) -> np.ndarray | None:
     """The ids as int32 if all read as distinct integers that fit ("122.tif" reads as 122), else None."""
     numbers = []
@@ -182,6 +269,7 @@ def numeric_ids(ids: Iterable[int | str]) -> np.ndarray | None:
 
 def image_size(example: Example) -> tuple[int, int]:
     """The upright height and width of the example's image, without decoding it."""
+    example = with_image_read(example)
     image = example.get("image")
     if image is None:
         raise DataError("The example has no image.")

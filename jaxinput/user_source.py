@@ -16,7 +16,7 @@ class UserSource(Source):
 
     def __init__(self, records: Any) -> None:
         self._records, self._size = records, len(records)
-        for name in ("class_names", "category_ids", "remote", "locate"):
+        for name in ("class_names", "category_ids", "thing_classes", "class_frequencies", "remote", "locate"):
             if hasattr(records, name):
                 setattr(self, name, getattr(records, name))
         if (names := getattr(records, "keypoint_names", None)) is not None:
@@ -37,10 +37,7 @@ class UserSource(Source):
         return dict(example)
 
     def read_id(self, index: int) -> int | str:
-        value = self._records.id_at(index) if self.has_ids else index
-        if isinstance(value, bytes):
-            return value.decode(errors="surrogateescape")
-        return value.item() if isinstance(value, np.generic) else value
+        return plain_id(self._records.id_at(index)) if self.has_ids else index
 
     @property
     def has_ids(self) -> bool:
@@ -64,6 +61,9 @@ class UserSource(Source):
         records, classes = getattr(self._records, "instance_classes", super().instance_classes)()
         return np.asarray(records, np.int32), np.asarray(classes, np.int32)
 
+    def _is_indexed(self, method: str) -> bool:
+        return hasattr(self._records, method)
+
     def _offered(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         offered = getattr(self._records, name, getattr(super(), name))
         column = np.asarray(offered() if callable(offered) else offered, np.int32)
@@ -72,11 +72,23 @@ class UserSource(Source):
         return column
 
 
+def plain_id(value: Any) -> int | str:
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    return value.item() if isinstance(value, np.generic) else value
+
+
 def as_source(records: Any) -> Source:
+    """What a function that takes any source makes of it. It reads no record."""
     if isinstance(records, Source):
         return records
     if isinstance(records, str | bytes | os.PathLike):
         raise ConfigError(f"{records!r} is a path, not a source. Pass jaxinput.open_source({records!r}).")
     if not (hasattr(records, "__len__") and hasattr(records, "__getitem__")):
         raise ConfigError(f"A source needs __len__ and __getitem__, which {type(records).__name__} lacks.")
-    return UserSource(records)
+    from jaxinput.sources.views import from_grain, in_memory
+
+    if in_memory.is_columns(records):
+        return in_memory.as_source(records)
+    view = from_grain.view_of(records)
+    return UserSource(records) if view is None else view

@@ -12,6 +12,7 @@ import click
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.source import Source
 from jaxinput.sources.opening import open_source
+from jaxinput.sources.views import options as views
 
 Command = Callable[..., Any]
 
@@ -20,13 +21,14 @@ _ADVISED_OPTION = re.compile(r"[Pp]ass (class_offset|label_map|check_sizes|data_
 
 @dataclasses.dataclass(frozen=True)
 class Data:
-    """The arguments for `open_source`."""
+    """The arguments for `open_source`, and the views of its result."""
 
     paths: tuple[str, ...]
     options: Mapping[str, Any]
 
     def open(self) -> Source:
-        return open_source(self.paths[0] if len(self.paths) == 1 else self.paths, **self.options)
+        path = self.paths[0] if len(self.paths) == 1 else self.paths
+        return views.viewed(functools.partial(open_source, path), self.options)
 
 
 def data_options(*, required: bool = True) -> Callable[[Command], Command]:
@@ -49,9 +51,14 @@ def data_options(*, required: bool = True) -> Callable[[Command], Command]:
             metavar="KEY=VALUE",
             help="An option of open_source, as in class_offset=1. VALUE is JSON or text. May be repeated.",
         )
+        @click.option("--class-map", metavar="OLD=NEW,...", callback=_class_map, help="Keep, rename and merge classes.")
+        @click.option("--filter", metavar="KEY=VALUE", multiple=True, callback=_tests, help="As in min_instances=1.")
+        @click.option("--shares", metavar="NAME=SHARE,...", callback=_shares, help="As in train=0.8,val=0.2.")
+        @click.option("--subset", metavar="NAME", help="Which of the shares.")
+        @click.option("--split-seed", type=int, help="The seed that divides the records into shares.")
         @functools.wraps(command)
         def with_data(*, data: tuple[str, ...], source_option: tuple[str, ...], **arguments: Any) -> Any:
-            given = {key: arguments.pop(key) for key in ("images", "split", "format")}
+            given = {key: arguments.pop(key) for key in ("images", "split", "format", *views.KEYS)}
             options = {key: value for key, value in given.items() if value is not None}
             options.update(map(_key_and_value, source_option))
             if options and not data:
@@ -67,6 +74,29 @@ def data_options(*, required: bool = True) -> Callable[[Command], Command]:
         return with_data
 
     return decorate
+
+
+def _class_map(context: click.Context, parameter: click.Parameter, text: str | None) -> dict[str, str] | None:
+    """A class without a new name keeps its own. Names with commas or equals signs need JSON."""
+    if text is None or text.lstrip().startswith(("{", "[")):
+        return text and _key_and_value(f"class_map={text}")[1]  # type: ignore[return-value]
+    pairs = (item.partition("=") for item in text.split(","))
+    return {old.strip(): (new if equals else old).strip() for old, equals, new in pairs}
+
+
+def _tests(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, Any] | None:
+    tests = dict(map(_key_and_value, texts))
+    if isinstance(tests.get("classes"), str):
+        tests["classes"] = [name.strip() for name in tests["classes"].split(",")]
+    return tests or None
+
+
+def _shares(context: click.Context, parameter: click.Parameter, text: str | None) -> dict[str, float] | None:
+    try:
+        pairs = [] if text is None else [item.split("=") for item in text.split(",")]
+        return {name.strip(): float(share) for name, share in pairs} or None
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not names with shares, as in train=0.8,val=0.2.") from None
 
 
 def _key_and_value(text: str) -> tuple[str, Any]:

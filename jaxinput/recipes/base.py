@@ -11,7 +11,7 @@ from jaxinput.errors import ConfigError
 from jaxinput.example import noted
 from jaxinput.fields import STANDARD, Declared, declared
 from jaxinput.recipes.buckets import Buckets
-from jaxinput.recipes.preparing import prepared
+from jaxinput.recipes.preparing import asking, prepared
 from jaxinput.settings import FloatName, Settings, convert, unknown_name
 from jaxinput.source import Source
 from jaxinput.transforms.base import Combine, Transform
@@ -123,6 +123,7 @@ class Recipe(Settings):
             fields=self._declared, instance_keys=self.instance_keys, _kept=(*self._kept(), *own)
         )
         steps = prepared(steps, source, declaration, labelled=mode != "predict")
+        steps = asking(steps, declaration._kept)
         return steps, (*outputs, *self._declared, *(key for step in steps for key in step.outputs()))
 
     def _warn_of_augmented_evaluation(self, mode: Mode) -> None:

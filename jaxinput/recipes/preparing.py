@@ -14,6 +14,7 @@ from jaxinput.transforms.blending import Blend
 from jaxinput.transforms.class_map import MapClasses
 from jaxinput.transforms.colour_jitter import ColorJitter
 from jaxinput.transforms.declaring import DeclareFields
+from jaxinput.transforms.decode import ChooseFields, Decode
 from jaxinput.transforms.flips import RandomFlip
 from jaxinput.transforms.instances import CleanBoxes
 from jaxinput.transforms.labels import Labeller
@@ -46,6 +47,20 @@ def prepared(
     result = [_bound(each, source, transforms[at + 1 :], labelled=labelled) for at, each in enumerate(transforms)]
     _check_flip_pairs(result)
     return result
+
+
+def asking(transforms: Sequence[Transform], keys: Sequence[str]) -> list[Transform]:
+    """The list, set to keep those of a source's optional annotations that are among `keys` or that it reads."""
+    asked = {*keys, *(key for each in transforms for key in each.reads)}
+    for each in transforms:
+        if isinstance(each, DeclareFields):
+            asked.update(each.fields, each.instance_keys)
+        elif isinstance(each, Decode):
+            asked.update(each.fields)
+    fields = tuple(sorted(asked))
+    if "[!_]*" in keys and not any(isinstance(each, Decode) for each in transforms):  # Every field reaches the batch.
+        return [ChooseFields(fields=fields), *transforms]
+    return [dataclasses.replace(each, fields=fields) if isinstance(each, Decode) else each for each in transforms]
 
 
 def _check_place(transform: Transform, earlier: Sequence[Transform]) -> None:

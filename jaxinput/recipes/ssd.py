@@ -21,7 +21,6 @@ from jaxinput.transforms.base import Batch, Transform
 from jaxinput.transforms.class_map import ClassIds, MapClasses, outside_the_map
 from jaxinput.transforms.colour_jitter import HueShift
 from jaxinput.transforms.default_boxes import BOX_CODER, DefaultBoxes, FractionalGroundTruth, RawShape, TargetsAsBoxes
-from jaxinput.user_source import UserSource
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -122,7 +121,7 @@ class SSD(AnchorDetector, DefaultBoxes):
             )
         # The index can tell only if the source has one, and no step of the user's can change the classes first.
         steps = self.transforms(mode)
-        indexed = type(source).instance_classes not in (Source.instance_classes, UserSource.instance_classes)
+        indexed = source._is_indexed("instance_classes")
         if indexed and not any(isinstance(other, t.Apply) for other in steps[: steps.index(step)]):
             records, classes = source.instance_classes()
             outside = np.flatnonzero((classes > 0) & ~np.isin(classes, ids))

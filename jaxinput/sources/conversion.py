@@ -23,6 +23,7 @@ from jaxinput.sources.formats.records.files import CONVERTED_PREFIX
 from jaxinput.sources.indexing import index_store
 from jaxinput.sources.indexing.cache_files import cache_folder, scratch_file
 from jaxinput.sources.storage import Storage, replacing
+from jaxinput.sources.views.in_memory import as_source
 
 _RECORDS_PER_SHARD = 2048
 _MAX_DEFAULT_SHARDS = 4096
@@ -42,7 +43,7 @@ class Conversion:
 
 
 def convert(
-    source: Source,
+    source: Any,
     output: PathLike,
     *,
     num_shards: int | None = None,
@@ -55,12 +56,14 @@ def convert(
     """Writes `source` into the folder `output`, keeping the shards that an earlier, equal call finished.
 
     Args:
+        source: A source or a view, or anything that `as_source` takes.
         num_shards: By default one for every 2,048 records, and at most 4,096.
         part: `(i, n)` makes this the i-th of n machines, from 0. The last to finish completes the dataset.
         on_error: "skip" leaves unreadable records out, and logs each.
         overwrite: Replaces an earlier conversion in `output`, and allows other files to be there.
         num_threads: How many shards are written at once.
     """
+    source = as_source(source)
     plan = _plan(source, num_shards)
     if on_error not in ("raise", "skip"):
         raise ConfigError(f"on_error must be 'raise' or 'skip', not {on_error!r}.")
@@ -94,8 +97,6 @@ def convert(
 
 
 def _plan(source: Source, num_shards: int | None) -> Plan:
-    if not isinstance(source, Source):
-        raise ConfigError(f"convert takes a jaxinput.Source, such as open_source gives, not a {type(source).__name__}.")
     size = len(source)
     if num_shards is None:
         num_shards = min(-(-size // _RECORDS_PER_SHARD), _MAX_DEFAULT_SHARDS)
@@ -173,6 +174,10 @@ def _finish(source: Source, storage: Storage, folder: str, plan: Plan) -> Manife
         shards={entry.name: entry.size for entry in entries},
         class_names=dict(source.class_names),
         category_ids=dict(source.category_ids),
+        keypoint_names=source.keypoint_names,
+        flip_idx=source.flip_idx,
+        thing_classes=None if source.thing_classes is None else sorted(source.thing_classes),
+        class_frequencies=dict(source.class_frequencies),
     )
     converted.write_note(storage, folder, MANIFEST_NAME, manifest)
     return manifest

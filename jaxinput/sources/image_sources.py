@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxinput.errors import MAX_RECORD_BYTES, DataError
 from jaxinput.example import Example
-from jaxinput.ops import boxes
+from jaxinput.ops import boxes, hashing
 from jaxinput.progress import progress
 from jaxinput.source import Source, digest
 from jaxinput.sources import orientation, paths
@@ -118,6 +118,9 @@ class ImageFiles(Source):
         records, classes = self._owners(), self._pipeline_ids[self.index["categories"]]
         good = ~np.isin(records, self._bad_records())
         return records[good], classes[good]
+
+    def _id_hashes(self) -> np.ndarray:
+        return hashing.of_texts(self.index["ids"], self.index["ids.offsets"])
 
     def _read_image(self, index: int) -> tuple[Example, int, int]:
         """The example's image, and its upright height and width."""

@@ -144,6 +144,9 @@ class Mixture(Source):
         records, classes = np.concatenate(columns, axis=1)
         return records, classes
 
+    def _id_hashes(self) -> np.ndarray:
+        return np.concatenate([source._id_hashes() for source in self.sources])
+
     def _combined(self, fingerprints: Sequence[str | None]) -> str:
         facts = [
             (fingerprint, len(source), sorted(classes.items()))

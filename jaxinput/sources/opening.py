@@ -15,6 +15,7 @@ from jaxinput.sources.discovery.listing import ANY_DEPTH, NEAR, Listing, PathLik
 from jaxinput.sources.formats.tfds import reader as tfds
 from jaxinput.sources.indexing import index_store, snapshot
 from jaxinput.sources.storage import Storage
+from jaxinput.sources.views import expressions
 from jaxinput.user_source import as_source
 
 #: The notes that only `check` shows.
@@ -40,7 +41,7 @@ def open_source(
             result of `tfds.data_source`.
         format: The format's name, needed only where the content fits several.
         images: The folder of the images that an annotation file names, if it is not in a usual place.
-        split: Which split of a dataset that has several. TFDS also takes expressions, such as "train[:10%]".
+        split: Which split of a dataset that has several. It may be an expression, such as "train[:10%]".
         encoding: The code page of the text files that are not in Unicode. By default it is guessed, with a warning.
         storage_options: Passed to the fsspec file system of a URL.
         **options: The format's own, such as `class_names`, `class_offset` and `exif`.
@@ -56,13 +57,20 @@ def open_source(
     elif name in (None, "tfds"):
         path = tfds.locate(path, options.pop("data_dir", None), storage)
     listing = Listing(path, storage, encoding)
-    source = None if index_store.is_publishing() else snapshot.reopen(listing, arguments)
-    if source is None:
-        source = _open(listing, name, options)
-        if index_store.is_publishing():
-            snapshot.store(listing, arguments, source)
     again = {"path": [entry.path for entry in listing.entries], "storage_options": storage_options, **arguments}
     again.pop("data_dir", None)
+    if expressions.has_slices(split) and not (name == "tfds" or (name is None and tfds.recognises(listing))):
+        return expressions.open_expression(lambda term: open_source(**{**again, "split": term}), str(split))
+    source = None if index_store.is_publishing() else snapshot.reopen(listing, arguments)
+    if source is None:
+        try:
+            source = _open(listing, name, options)
+        except ConfigError as error:  # A folder may be named "train+val", so that is tried first.
+            if not expressions.is_unknown_sum(split, error):
+                raise
+            return expressions.open_expression(lambda term: open_source(**{**again, "split": term}), str(split))
+        if index_store.is_publishing():
+            snapshot.store(listing, arguments, source)
     source.other_splits = {
         name: functools.partial(open_source, **{**again, **changes}) for name, changes in listing.other_splits.items()
     }

@@ -38,6 +38,8 @@ class Transform(Settings):
     needs_masks: ClassVar[bool] = False
     #: Whether a built-in transform wraps the user's code, and so is held to the same checks.
     runs_users_code: ClassVar[bool] = False
+    #: The annotations that it needs of those that a source gives only on request, such as "label_map" or "text".
+    reads: ClassVar[tuple[str, ...]] = ()
     #: Whether it works out something that later geometry would leave behind, so that a loader refuses that.
     makes_targets: ClassVar[bool] = False
     #: Whether those targets still hold after a `Pad`.

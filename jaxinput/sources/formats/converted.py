@@ -13,8 +13,9 @@ import msgspec
 import numpy as np
 from PIL import Image
 
-from jaxinput.errors import DataError
+from jaxinput.errors import ConfigError, DataError
 from jaxinput.example import INSTANCE_KEYS, Example
+from jaxinput.image_paths import with_image_read
 from jaxinput.ops import boxes
 from jaxinput.source import Source, image_size
 from jaxinput.sources import paths
@@ -33,6 +34,7 @@ T = TypeVar("T")
 FORMAT_VERSION = 1
 PLAN_NAME, MANIFEST_NAME = "jaxinput-plan.json", "jaxinput-manifest.json"
 _STANDARD_ROLES = ("image", "id", "height", "width", *layouts.CORNERS, "classes", "is_crowd", "areas")
+_NUMBERED_BY_CLASS = ("label_map", "negative_classes", "not_exhaustive_classes")
 _KEYS = {
     **{role: layouts.KEYS[role][0] for role in _STANDARD_ROLES},
     "label": "label",
@@ -58,12 +60,16 @@ class Plan(_Versioned):
         return f"{CONVERTED_PREFIX}{number:05}-of-{self.num_shards:05}"
 
 
-class Manifest(_Versioned):
+class Manifest(_Versioned, omit_defaults=True):
     records: int
     #: File name to size.
     shards: dict[str, int]
     class_names: dict[int, str]
     category_ids: dict[int, int | str]
+    keypoint_names: tuple[str, ...] | None = None
+    flip_idx: tuple[int, ...] | None = None
+    thing_classes: list[int] | None = None
+    class_frequencies: dict[int, str] = {}
 
 
 def recognises(listing: Listing) -> bool:
@@ -111,7 +117,13 @@ def open(listing: Listing, *, split: str | None = None, class_names: ClassNames 
     if class_names is None:
         named = dataclasses.replace(named, names=manifest.class_names, original_ids=manifest.category_ids)
     maps[not has_objects] = named if class_names is None else classes.through(named, manifest.category_ids)
-    return ExampleSource(Records(listing.storage, entries, index), layouts.Layout(_KEYS), *maps)
+    source = ExampleSource(Records(listing.storage, entries, index), layouts.Layout(_KEYS), *maps)
+    if class_names is not None and not source.fields.isdisjoint(_NUMBERED_BY_CLASS):
+        raise ConfigError("class_names= cannot renumber this dataset's label maps or lists. Use source.map_classes.")
+    source.keypoint_names, source.flip_idx = manifest.keypoint_names, manifest.flip_idx
+    source.thing_classes = None if manifest.thing_classes is None else frozenset(manifest.thing_classes)
+    source.class_frequencies = manifest.class_frequencies
+    return source
 
 
 def load_index(storage: Storage, entries: Sequence[Entry]) -> Index:
@@ -142,6 +154,7 @@ def write_note(storage: Storage, folder: str, name: str, note: Plan | Manifest) 
 
 def encode(example: Example, identity: int | str) -> bytes:
     """An example as a record. An encoded image keeps its bytes."""
+    example = with_image_read(example)
     rest = dict(example)
     values: dict[str, Any] = {"id": str(identity).encode(errors="replace")}
     values["exact_id"] = packed_fields.pack_id(identity)

@@ -1,15 +1,19 @@
 """The fields of a converted example that have no usual tf.Example key, as one MessagePack value."""
 
+import functools
 import json
+import math
+import zlib
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from jaxinput.errors import DataError
-from jaxinput.example import EXTRA_INSTANCE_KEYS, INSTANCE_KEYS, Example
+from jaxinput.errors import MAX_RECORD_BYTES, DataError
+from jaxinput.example import EXTRA_INSTANCE_KEYS, INSTANCE_KEYS, OPTIONAL_KEYS, Example
+from jaxinput.ops.stored_maps import StoredMap
 
-_ARRAY, _SCALAR = 1, 2
+_ARRAY, _SCALAR, _MAP = 1, 2, 3
 _NUMBERS = "biufc"
 
 
@@ -30,8 +34,8 @@ def unpack(data: bytes | None) -> Example:
         fields = msgspec.msgpack.decode(data, type=dict[str, Any], ext_hook=_to_numpy)
         if misplaced := fields.keys() & {*INSTANCE_KEYS, "label"}:
             raise ValueError(f"{min(misplaced)!r} does not belong there")
-        if EXTRA_INSTANCE_KEYS in fields:
-            fields[EXTRA_INSTANCE_KEYS] = tuple(fields[EXTRA_INSTANCE_KEYS])
+        for key in fields.keys() & {EXTRA_INSTANCE_KEYS, OPTIONAL_KEYS}:
+            fields[key] = tuple(map(str, fields[key]))
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise DataError(f"The record's fields cannot be read ({error}). Convert the dataset again.") from None
     return fields
@@ -52,14 +56,17 @@ def unpack_id(data: bytes) -> int | str:
 
 
 def _storable(value: Any) -> bool:
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, np.ndarray | np.generic | StoredMap):
         return value.dtype.kind in _NUMBERS
     if isinstance(value, list | tuple | dict):
         return all(map(_storable, value.values() if isinstance(value, dict) else value))
     return isinstance(value, bytes | str | int | float | None)
 
 
-def _from_numpy(value: np.ndarray | np.generic) -> msgspec.msgpack.Ext:
+def _from_numpy(value: np.ndarray | np.generic | StoredMap) -> msgspec.msgpack.Ext:
+    if isinstance(value, StoredMap):
+        parts = msgspec.msgpack.encode((value.dtype.str, value.shape, zlib.compress(value.tobytes())))
+        return msgspec.msgpack.Ext(_MAP, parts)
     parts = msgspec.msgpack.encode((value.dtype.str, value.shape, value.tobytes()))
     return msgspec.msgpack.Ext(_ARRAY if isinstance(value, np.ndarray) else _SCALAR, parts)
 
@@ -68,5 +75,16 @@ def _to_numpy(code: int, data: memoryview) -> Any:
     dtype, shape, content = msgspec.msgpack.decode(data, type=tuple[str, list[int], bytearray])
     if not (dtype[:1] in "<>|" and dtype[1:2] in _NUMBERS and dtype[2:].isdigit()):
         raise ValueError(f"unknown dtype {dtype!r}")
+    if code == _MAP:
+        height, width = shape
+        return StoredMap((height, width), functools.partial(_inflated, content, np.dtype(dtype), shape))
     array = np.frombuffer(content, dtype).reshape(shape)
     return array[()] if code == _SCALAR else array
+
+
+def _inflated(content: bytes, dtype: np.dtype, shape: list[int]) -> np.ndarray:
+    try:
+        size = min(max(math.prod(shape) * dtype.itemsize, 1), MAX_RECORD_BYTES)
+        return np.frombuffer(bytearray(zlib.decompressobj().decompress(content, size)), dtype).reshape(shape)
+    except (zlib.error, ValueError) as error:
+        raise DataError(f"The record's map cannot be read ({error}). Convert the dataset again.") from None

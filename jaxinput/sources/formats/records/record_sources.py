@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from jaxinput.errors import ConfigError, DataError
-from jaxinput.example import Example
+from jaxinput.example import OPTIONAL_KEYS, Example
+from jaxinput.ops import hashing
 from jaxinput.source import Source, digest
 from jaxinput.sources import paths
 from jaxinput.sources.discovery.classes import ClassMap, ClassNames, resolve
@@ -101,7 +102,7 @@ class ExampleSource(_RecordSource):
         super().__init__(records)
         self._layout, self._classes, self._labels = layout, classes, labels
         self._index = records.index
-        fields = set(self._index.metadata["fields"]) - {"orientation"}
+        fields = set(self._index.metadata["fields"]) - {"orientation", OPTIONAL_KEYS}
         if "label" not in fields and layout.keys.get("image") == "image/encoded" and "packed" not in layout.keys:
             fields |= {"boxes", "classes"}  # To detection readers, no keys for objects means no objects.
         self._fields = frozenset(fields)
@@ -151,6 +152,14 @@ class ExampleSource(_RecordSource):
         if "ids" not in self._index:
             return np.arange(len(self), dtype=np.int32)
         return self._records.column(self._index["numeric_ids"]) if "numeric_ids" in self._index else None
+
+    def _id_hashes(self) -> np.ndarray:
+        if "ids" not in self._index:
+            return hashing.of_indices(len(self))
+        offsets = self._index["ids.offsets"]
+        hashes = self._records.column(hashing.of_texts(self._index["ids"], offsets, skip=1))
+        unnamed = self._records.column(np.diff(offsets) == 0)
+        return np.where(unnamed, hashing.of_indices(len(self)), hashes) if unnamed.any() else hashes
 
     def image_sizes(self) -> np.ndarray:
         return self._records.column(self._index["frames"][:, 4:6]).astype(np.int32)
