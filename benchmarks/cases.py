@@ -40,7 +40,7 @@ def timer(preset: str, source: Any, **settings: Any) -> Timer:
 
 def wait_until_idle() -> None:
     """Returns once this process and its workers have stopped computing."""
-    family = [psutil.Process(), *psutil.Process().children()]
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
     before, now = -1.0, 0.0
     while now - before > 0.03:
         time.sleep(0.2)

@@ -72,7 +72,7 @@ def gil(data: Path, images: int) -> None:
             out = Path(folder, "samples")
             command = ["py-spy", "record", "-p", str(process.pid), "-d", "10", "-r", "300", "-f", "raw", "-o", out]
             subprocess.run([*command, "--nonblocking", *flags], check=True, capture_output=True)
-            lines = [line for line in out.read_text().splitlines() if "crew.py" in line]
+            lines = [line for line in out.read_text().splitlines() if "units.py" in line]
             samples.append(sum(int(line.rsplit(" ", 1)[1]) for line in lines))
         process.kill()
     print(f"A computing thread holds the GIL {samples[0] / samples[1]:.0%} of the time ({samples[1]} samples)")
@@ -91,7 +91,9 @@ def memory(data: Path, images: int) -> None:
             for step, batch in enumerate(itertools.islice(batches, steps), 1):
                 jax.block_until_ready(batch)
                 if step % (steps // 50) == 0:
-                    sizes.append(sum(each.memory_full_info().pss for each in (own, *own.children())) - before)
+                    sizes.append(
+                        sum(each.memory_full_info().pss for each in (own, *own.children(recursive=True))) - before
+                    )
         fifths = ", ".join(f"{max(part) >> 20}" for part in np.array_split(sizes, 5))
         print(f"Peak MiB added in each fifth of {images:,} images, prefetch_bytes=256 MiB, {settings}: {fifths}")
 
