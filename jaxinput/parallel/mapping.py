@@ -4,6 +4,7 @@ Parsing and masks hold the GIL, so a large machine needs processes as well as th
 """
 
 import collections
+import functools
 import itertools
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future
@@ -72,7 +73,13 @@ def _in_workers(
     if count:
         threads, size = num_threads or _threads(remote, count), 1 if remote else _ITEMS_PER_TASK
         pool = WorkerPool(lambda: _Mapping(function), count=count, threads=threads)
-        futures = (pool.submit_all([_Chunk(items[at : at + size])])[0] for at in range(0, len(items), size))
+
+        def submit(at: int) -> Future[list[U]]:
+            future: Future[list[U]] = Future()
+            pool.submit_all([_Chunk(items[at : at + size])], functools.partial(_settle, future))
+            return future
+
+        futures = map(submit, range(0, len(items), size))
         try:
             for result in itertools.chain.from_iterable(_in_order(futures, _AHEAD * threads * count)):
                 done += 1
@@ -85,6 +92,13 @@ def _in_workers(
             pool.close()
             pool.join(JOIN_TIMEOUT_SECONDS)
     yield from _in_threads(function, items[done:], num_threads or _threads(remote, 1))
+
+
+def _settle(future: Future[Any], task: Any, result: Any, error: BaseException | None) -> None:
+    if error is None:
+        future.set_result(result)
+    else:
+        future.set_exception(error)
 
 
 def _in_order(futures: Iterable[Future[U]], ahead: int) -> Generator[U, None, None]:

@@ -19,7 +19,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
 from typing import Any
 
 import psutil
@@ -41,6 +40,8 @@ _ENVIRONMENT = {
     "NO_ALBUMENTATIONS_UPDATE": "1",  # Or importing it asks the network for a newer release.
     **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1"),
 }
+#: Is given a task, and its result or its error. It runs in the pool's thread, and must be quick.
+Done = Callable[[Any, Any, BaseException | None], None]
 
 
 class WorkersDied(RuntimeError, ChildProcessError):
@@ -54,7 +55,7 @@ class WorkersDied(RuntimeError, ChildProcessError):
 @dataclasses.dataclass(slots=True)
 class _Task:
     content: Any
-    future: Future[Any]
+    done: Done
     deaths: int = 0
 
 
@@ -75,7 +76,7 @@ class WorkerPool:
 
     Attributes:
         ready: Whether most of the workers have started.
-        error: Why the pool has given up. All its futures fail with it.
+        error: Why the pool has given up. All its tasks fail with it.
     """
 
     def __init__(self, make_job: Callable[[], Job], *, count: int, threads: int, inherited: Sequence[int] = ()) -> None:
@@ -98,17 +99,15 @@ class WorkerPool:
         self._thread = threading.Thread(target=self._supervise, args=(make_job,), name="jaxinput-workers", daemon=True)
         self._thread.start()
 
-    def submit_all(self, contents: Iterable[Any]) -> list[Future[Any]]:
-        """A future for each task. Tasks are begun in order, and must pickle small."""
-        tasks = [_Task(content, Future()) for content in contents]
+    def submit_all(self, contents: Iterable[Any], done: Done) -> None:
+        """Tasks are begun in order, and must pickle small. A future for each would cost as much as sending it."""
+        tasks = [_Task(content, done) for content in contents]
         with self._lock:
-            if closed := self._closed:
-                self._abandon(tasks)
-            else:
+            if not (closed := self._closed):
                 self._waiting.extend(tasks)
-        if not closed:
-            self._wake()
-        return [task.future for task in tasks]
+        if closed:
+            self._abandon(tasks)
+        self._wake()
 
     def ask(self, question: Any) -> list[str]:
         """The lines of all workers' answers, and one for each worker that gives none in time."""
@@ -126,7 +125,7 @@ class WorkerPool:
         return lines + [f"worker process {pid}, which does not answer" for pid in sorted(silent)]
 
     def close(self) -> None:
-        """Has the workers killed, and the unfinished futures cancelled."""
+        """Has the workers killed, and the unfinished tasks failed."""
         self._closed = True
         self._wake()
 
@@ -159,10 +158,7 @@ class WorkerPool:
 
     def _abandon(self, tasks: Iterable[_Task]) -> None:
         for task in tasks:
-            if self.error:
-                task.future.set_exception(self.error)
-            else:
-                task.future.cancel()
+            task.done(task.content, None, self.error or InterruptedError("The workers were closed."))
 
     def _run_template(self, job: int) -> int:
         """Serves until the pool is closed or the template is lost. Then no worker is left."""
@@ -217,9 +213,9 @@ class WorkerPool:
             return self._disconnect(worker)
         for kind, number, content in messages:
             if kind == Reply.RESULT or kind == Reply.ERROR:
-                future = worker.tasks.pop(number).future
+                task = worker.tasks.pop(number)
                 (self._room.appendleft if len(worker.tasks) < self._threads else self._room.append)(worker)
-                (future.set_result if kind == Reply.RESULT else future.set_exception)(content)
+                task.done(task.content, *((content, None) if kind == Reply.RESULT else (None, content)))
             elif kind == Reply.ANSWER:
                 self._answers.put((worker.pid, content))
             elif kind == Reply.FAILED:
@@ -254,7 +250,7 @@ class WorkerPool:
             if task.deaths < _MAX_TRIES:
                 self._waiting.appendleft(task)
             else:
-                task.future.set_exception(WorkersDied(f"on {task.content}", code))
+                task.done(task.content, None, WorkersDied(f"on {task.content}", code))
         if not worker.started:
             self._note_failed_start(code, len(self._workers) + 1)
         return True

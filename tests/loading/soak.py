@@ -28,14 +28,15 @@ import psutil
 from jaxinput.loading.iterator import LoaderIterator
 from tests.loading.numbered import numbers, widen
 
+#: With their weights. The last four cost seconds each, as a new interpreter imports JAX.
 FAULTS = {
-    "kill a worker": 42,
-    "stop a worker": 36,
+    "kill a worker": 44,
+    "stop a worker": 38,
     "SIGTERM to all": 12,
-    "Ctrl-C": 4,
-    "kill the template": 2,
-    "stop the template": 2,
-    "kill the trainer": 2,
+    "Ctrl-C": 2.5,
+    "kill the template": 1,
+    "stop the template": 1,
+    "kill the trainer": 1.5,
 }
 #: Six deaths on the same rows are an error by design, so a batch is awaited after this many faults.
 MAX_FAULTS_AT_ONCE = 4
@@ -197,6 +198,7 @@ def soak(faults, rng):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=1000)
+    parser.add_argument("--seconds", type=float, default=float("inf"), help="end sooner, after this long")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--train", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--workers", help=argparse.SUPPRESS)
@@ -205,6 +207,12 @@ if __name__ == "__main__":
     if arguments.train:
         train(arguments.train, None if arguments.workers == "default" else int(arguments.workers))
     else:
-        chooser = random.Random(arguments.seed)
-        chosen = chooser.choices(list(FAULTS), list(FAULTS.values()), k=arguments.faults)
-        print(f"{soak(chosen, chooser):,} batches were right after {dict(collections.Counter(chosen))}")
+        chooser, chosen, end = random.Random(arguments.seed), [], time.monotonic() + arguments.seconds
+
+        def drawn():
+            while len(chosen) < arguments.faults and time.monotonic() < end:
+                chosen.extend(chooser.choices(list(FAULTS), list(FAULTS.values())))
+                yield chosen[-1]
+
+        compared = soak(drawn(), chooser)
+        print(f"{compared:,} batches were right after {len(chosen):,} faults: {dict(collections.Counter(chosen))}")

@@ -141,7 +141,7 @@ def test_a_locate_that_raises_hides_no_error():
     assert "record 9 (its locate raised KeyError(9))" in caught.value.__notes__[0]
 
 
-@pytest.mark.parametrize("method", ["_open", "_begin", "_watch"])
+@pytest.mark.parametrize("method", ["_open", "_begin", "_prefetch"])
 def test_a_fault_in_the_streams_own_thread_reaches_the_consumer(method, monkeypatch):
     before = own_threads()
     monkeypatch.setattr(stream.Stream, method, lambda *_: 1 / 0)

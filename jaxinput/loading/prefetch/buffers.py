@@ -5,6 +5,7 @@ reference while it does, so a slot is lent as a fresh NumPy array and taken back
 """
 
 import mmap
+import sys
 import weakref
 
 import numpy as np
@@ -14,6 +15,8 @@ from jaxinput.loading.schema import aligned_bytes
 from jaxinput.parallel.shared_memory import SharedFile
 
 _HUGE_PAGE = 2 << 20
+# Or Linux refuses a mapping larger than the memory, though spare slots take none. Python names it from 3.13 on.
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 
 class Buffers:
@@ -31,7 +34,7 @@ class Buffers:
             self.file = SharedFile(count * self.stride, "the workers' batch buffers need", way_out)
             self.memory = self.file.map()
         else:
-            self.memory = mmap.mmap(-1, count * self.stride, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            self.memory = mmap.mmap(-1, count * self.stride, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
         self._advise("MADV_HUGEPAGE", 0, count)
         self._unused = list(reversed(range(count)))
         self._free: list[int] = []

@@ -8,14 +8,11 @@ import atexit
 import collections
 import contextlib
 import dataclasses
-import functools
 import os
 import queue
 import threading
 import time
-import weakref
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
 from typing import Any, cast
 
 import numpy as np
@@ -40,24 +37,33 @@ _POLL_SECONDS = 0.2
 _MIN_BATCHES = 3  # Two being filled, and one in use.
 
 
-@dataclasses.dataclass(eq=False)
 class _Step:
     """A step whose units have been handed out."""
 
-    units: list[Unit]
-    futures: list[Future[Outcome | None]]
-    finished: list[None] = dataclasses.field(default_factory=list)  # Appending counts without a lock.
-    failed: bool = False
+    def __init__(self, units: list[Unit], wakeups: queue.SimpleQueue[None]) -> None:
+        self.units, self._wakeups = units, wakeups
+        self._ended: dict[Unit, Outcome | BaseException | None] = {}
+        self._failed = False
+
+    def end(self, unit: Unit, outcome: Outcome | None, error: BaseException | None) -> None:
+        """Any thread may call it."""
+        self._ended[unit] = outcome if error is None else error
+        if error is not None:
+            self._failed = True
+        if self._failed or len(self._ended) == len(self.units):
+            self._wakeups.put(None)
 
     def outcome(self) -> Outcome | None:
         """None until every unit has ended, or all up to one that failed. Raises the error of the first."""
-        if not self.failed and len(self.finished) < len(self.units):
+        if not self._failed and len(self._ended) < len(self.units):
             return None
         outcome = Outcome()
-        for future in self.futures:
-            if not future.done():
+        for unit in self.units:
+            if unit not in self._ended:
                 return None
-            if part := future.result():
+            if isinstance(part := self._ended[unit], BaseException):
+                raise part
+            if part:
                 outcome.merge(part)
         return outcome
 
@@ -89,6 +95,7 @@ class Stream:
         self._learning = ThreadState()
         self._filler: Filler | None = None
         self._workers: WorkerPool | None = None
+        self._handed_over = False
         self._thread = threading.Thread(target=self._run, name="jaxinput-stream", daemon=True)
 
     def start(self) -> None:
@@ -193,22 +200,20 @@ class Stream:
     def _prefetch(self, resources: contextlib.ExitStack) -> None:
         sizing, began = self._sizing, time.monotonic()
         steps, pending, sent, settled_at = iter(self._steps), collections.deque[_Step](), 0, 0
-        # Workers that were asked for get all the work, so that whatever keeps them from it is an error.
-        workers = self._start_workers(self._steps.start, resources) if self._options.num_workers else None
-        undecided = bool(sizing.workers) and workers is None
+        if self._options.num_workers:  # They get all the work, so that whatever keeps them from it is an error.
+            self._start_workers(self._steps.start, resources)
+            self._handed_over = True
+        undecided = bool(sizing.workers) and not self._handed_over
         while not self._closed and sent < len(self._steps):
             while len(pending) < sizing.filling and (step := next(steps, None)) is not None:
-                pending.append(self._begin(step, workers))
+                pending.append(self._begin(step))
             if undecided and self._workers is None:
                 if self._taken and time.monotonic() - began >= _WORKER_DELAY_SECONDS:
                     self._start_workers(pending[0].units[0].step, resources)
-            elif undecided and self._workers and self._workers.error:
-                logger.warning("Using threads only, which is slower. %s", self._workers.error)
-                undecided, settled_at = False, sent
-            elif undecided and self._workers and self._workers.ready:
-                workers, undecided, settled_at = self._workers, False, sent
-                for each in pending:
-                    self._hand_over(each, workers)
+            elif undecided and self._workers and (self._workers.ready or self._workers.error):
+                undecided, settled_at, self._handed_over = False, sent, not self._workers.error
+                if self._workers.error:
+                    logger.warning("Using threads only, which is slower. %s", self._workers.error)
             has_room = self._wanted and sent - self._taken < sizing.ready
             if has_room and (outcome := pending[0].outcome()) is not None:
                 step, _, _, slot = pending.popleft().units[0]
@@ -220,27 +225,27 @@ class Stream:
                 with contextlib.suppress(queue.Empty):
                     self._wakeups.get(timeout=_POLL_SECONDS if undecided else None)
 
-    def _begin(self, step: int, workers: WorkerPool | None) -> _Step:
+    def _begin(self, step: int) -> _Step:
         slot, size = self._buffers.take(), self._sizing.unit_rows
         units = [Unit(step, part * size, (part + 1) * size, slot) for part in range(self._sizing.units_per_step)]
-        run = cast(Filler, self._filler).run
-        begun = _Step(units, workers.submit_all(units) if workers else [self._pool.submit(run, unit) for unit in units])
-        self._watch(begun, begun.futures)
+        begun = _Step(units, self._wakeups)
+        if self._handed_over and self._workers:
+            self._workers.submit_all(units, begun.end)
+        else:
+            for unit in units:
+                self._pool.submit(self._run_unit, unit, begun)
         return begun
 
-    def _hand_over(self, step: _Step, workers: WorkerPool) -> None:
-        """Moves the units that no thread has begun."""
-        moved = [at for at, future in enumerate(step.futures) if future.cancel()]
-        for at, future in zip(moved, workers.submit_all(step.units[at] for at in moved), strict=True):
-            step.futures[at] = future
-            self._watch(step, [future])
+    def _run_unit(self, unit: Unit, step: _Step) -> None:
+        try:
+            if self._handed_over and self._workers:  # While it waited for a thread.
+                self._workers.submit_all([unit], step.end)
+            else:
+                step.end(unit, cast(Filler, self._filler).run(unit), None)
+        except BaseException as error:
+            step.end(unit, None, error)
 
-    def _watch(self, step: _Step, futures: list[Future[Outcome | None]]) -> None:
-        callback = functools.partial(_unit_ended, weakref.ref(step), self._wakeups)
-        for future in futures:
-            future.add_done_callback(callback)
-
-    def _start_workers(self, step: int, resources: contextlib.ExitStack) -> WorkerPool:
+    def _start_workers(self, step: int, resources: contextlib.ExitStack) -> None:
         builder, filler, file = self._builder, cast(Filler, self._filler), cast(SharedFile, self._buffers.file)
         stride, each = self._buffers.stride, self._sizing.threads
 
@@ -253,16 +258,6 @@ class Stream:
         resources.callback(self._workers.close)
         resources.callback(self._pool.close)  # Threads and workers end side by side.
         resources.callback(filler.close)
-        return self._workers
-
-
-def _unit_ended(reference: weakref.ref[_Step], wakeups: queue.SimpleQueue[None], future: Future[Any]) -> None:
-    if (step := reference()) and not future.cancelled():
-        step.finished.append(None)
-        if future.exception():
-            step.failed = True
-        if step.failed or len(step.finished) == len(step.units):
-            wakeups.put(None)
 
 
 _open: set[Stream] = set()
