@@ -43,7 +43,7 @@ def open_source(
         images: The folder of the images that an annotation file names, if it is not in a usual place.
         split: Which split of a dataset that has several. It may be an expression, such as "train[:10%]".
         encoding: The code page of the text files that are not in Unicode. By default it is guessed, with a warning.
-        storage_options: Passed to the fsspec file system of a URL.
+        storage_options: For a URL: its credentials, endpoint and the like, named as gcsfs and s3fs name them.
         **options: The format's own, such as `class_names`, `class_offset` and `exif`.
     """
     options.update({key: value for key, value in (("images", images), ("split", split)) if value is not None})
