@@ -21,7 +21,7 @@ _LOADER_KEYS = [name for name, p in inspect.signature(Loader).parameters.items()
 _SOURCE_KEYS = ["images", "split", "format", *views.KEYS]
 _OWN_KEYS = ["base", "recipe", "transforms", "insert", "remove", "data", "source_options"]
 _NO_RECIPES = {"Buckets", "Detector", "Recipe"}
-_NO_TRANSFORMS = {"Albumentations", "Apply", "BatchStep", "Combine", "Geometric", "Map", "RandomMap", "Warp"}
+_NO_TRANSFORMS = {"Albumentations", "Apply", "BatchStep", "Combine", "Geometric", "Map", "RandomMap", "Views", "Warp"}
 
 
 class Config(NamedTuple):

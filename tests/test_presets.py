@@ -10,16 +10,19 @@ from jaxinput import recipes
 from jaxinput.config import resolve
 from jaxinput.config_files import presets
 from tests.promises import check_promises
+from tests.release.pins import with_text_and_depth
 
 #: A preset of each recipe also runs in worker processes, which take seconds to start.
 WITH_WORKERS = {"efficientdet_d0", "retinanet_weights", "ssd_tpu", "mask_rcnn_short_long"}
-WITH_WORKERS |= {"classification_any_size", "video_clips", "gansynth_low_res"}
+WITH_WORKERS |= {"classification_any_size", "video_clips", "gansynth_low_res", "panoptic", "clip", "dino"}
 
 
 def data_for(recipe, shapes):
     rng = np.random.default_rng(0)
     if isinstance(recipe, recipes.Classification):
         return [{"image": example["image"], "label": int(example["classes"][0])} for example in shapes]
+    if isinstance(recipe, recipes.ImageText) or getattr(recipe, "task", None) == "depth":
+        return [with_text_and_depth(example) for example in shapes]
     if isinstance(recipe, recipes.VideoClips):
         return [{"video": rng.integers(0, 256, (4, 128, 171, 3), np.uint8), "label": label} for label in range(5)]
     if isinstance(recipe, recipes.Spectrogram):

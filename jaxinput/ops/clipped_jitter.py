@@ -27,6 +27,19 @@ def clipped_jitter(pixels: np.ndarray, amounts: np.ndarray, order: np.ndarray) -
     return np.rint(pixels, out=pixels).clip(0, 255, out=pixels).astype(np.uint8)
 
 
+def greyed(pixels: np.ndarray) -> np.ndarray:
+    """Overwrites uint8 or float32 [H, W, 3] pixels with their greys."""
+    _to_grey(pixels.reshape(-1), _f32(0.5 if pixels.dtype == np.uint8 else 0))
+    return pixels
+
+
+@kernel
+def _to_grey(values: np.ndarray, rounding: np.float32) -> None:
+    for x in range(len(values) // 3):
+        grey = _grey(_f32(values[3 * x]), _f32(values[3 * x + 1]), _f32(values[3 * x + 2])) + rounding
+        values[3 * x] = values[3 * x + 1] = values[3 * x + 2] = grey
+
+
 @kernel
 def _grey(red: np.float32, green: np.float32, blue: np.float32) -> np.float32:
     return _f32(0.2989) * red + _f32(0.587) * green + _f32(0.114) * blue

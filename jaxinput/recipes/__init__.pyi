@@ -1,10 +1,14 @@
 from .base import Recipe as Recipe
 from .buckets import Buckets as Buckets
 from .classification import Classification as Classification
+from .deit import DeiT as DeiT
 from .detectors import Detector as Detector
 from .efficientdet import EfficientDet as EfficientDet
+from .image_text import ImageText as ImageText
 from .mask_rcnn import MaskRCNN as MaskRCNN
+from .multi_view import MultiView as MultiView
 from .retinanet import RetinaNet as RetinaNet
+from .segmentation import Segmentation as Segmentation
 from .spectrogram import Spectrogram as Spectrogram
 from .ssd import SSD as SSD
 from .video_clips import VideoClips as VideoClips

@@ -10,6 +10,7 @@ from jaxinput.counters import logger
 from jaxinput.errors import ConfigError
 from jaxinput.example import noted
 from jaxinput.fields import STANDARD, Declared, declared
+from jaxinput.recipes import applying
 from jaxinput.recipes.buckets import Buckets
 from jaxinput.recipes.preparing import asking, prepared
 from jaxinput.settings import FloatName, Settings, convert, unknown_name
@@ -166,6 +167,14 @@ class Recipe(Settings):
         if any(step.needs_masks for step in steps):
             return [dataclasses.replace(step, masks=True) if isinstance(step, Decode) else step for step in steps]
         return steps
+
+    def apply(self, example: Any, *, mode: Mode = "predict", seed: int = 0) -> dict[str, Any]:
+        """A batch of one in NumPy, as a loader would give it but for `index` and `source_ids`. It serves a model.
+
+        `example` is a dict, or just an image: a local path, a file's bytes, a Pillow image or an RGB array. Any
+        random draws come from `seed`, and are not a loader's.
+        """
+        return applying.apply(self, example, mode, seed)
 
     def insert(
         self,

@@ -1,14 +1,18 @@
 """Groups of records, such as those of one orientation, that share the steps of a stream between them."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from jaxinput.example import GEOMETRY, Geometry
+from jaxinput.ops import canvases
 from jaxinput.settings import Size, height_width
 from jaxinput.source import Source
 from jaxinput.transforms.canvas_resizes import is_landscape
+
+MaxShapes = Annotated[int, msgspec.Meta(ge=1, le=32)]
 
 
 class Buckets(NamedTuple):
@@ -26,6 +30,18 @@ class Buckets(NamedTuple):
     def with_canvases(assignment: np.ndarray, canvases: Sequence[Size]) -> "Buckets":
         """Size buckets: a `Pad()` without a size pads each group to its own canvas."""
         return Buckets(assignment, [{GEOMETRY: Geometry(canvas=height_width(canvas))} for canvas in canvases])
+
+    @staticmethod
+    def by_size(source: Source, resized: Callable[[np.ndarray], np.ndarray], count: int, multiple: int) -> "Buckets":
+        """At most `count` size buckets that waste little. `resized` gives what the [N, 2] stored sizes become."""
+        sizes = source.image_sizes()
+        known = np.minimum(*sizes.T) > 0
+        sizes = sizes[known].astype(np.int64) if known.any() else np.ones((1, 2), np.int64)
+        chosen, shapes = canvases.choose(resized(sizes), count=count, multiple=multiple)
+        # An unreadable record stays in the plan, to fail or be skipped at its step, where most substitutes are.
+        assignment = np.full(len(source), np.bincount(chosen).argmax(), np.int8)
+        assignment[known] = chosen
+        return Buckets.with_canvases(assignment, shapes)
 
     @staticmethod
     def by_orientation(source: Source, canvas: Size) -> "Buckets":

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import msgspec
 import numpy as np
@@ -12,14 +12,14 @@ from jaxinput import transforms as t
 from jaxinput.errors import ConfigError
 from jaxinput.ops import canvases
 from jaxinput.recipes.base import Mode, require_fields
-from jaxinput.recipes.buckets import Buckets
+from jaxinput.recipes.buckets import Buckets, MaxShapes
 from jaxinput.recipes.images import ImageRecipe
 from jaxinput.settings import Positive, Size, Threshold, height_width
 from jaxinput.source import Source
 from jaxinput.transforms.base import Transform
 from jaxinput.transforms.resizes import Interpolation
 
-_FOR_CROPS = ("area_range", "aspect_range", "crop_fraction")
+_FOR_CROPS = ("area_range", "aspect_range", "crop_fraction", "crop_pct", "crop_mode")
 _FOR_ANY_SIZE = ("max_side", "max_shapes", "size_multiple", "pixel_mask")
 
 
@@ -32,6 +32,8 @@ class Classification(ImageRecipe):
             of a few shapes, and `image_sizes` holds their heights and widths.
         area_range, aspect_range: Of the training crop; see `transforms.RandomResizedCrop`.
         crop_fraction: The share of the short side that the evaluation crop covers.
+        crop_pct, crop_mode: As in timm, whose `crop_pct` is `crop_fraction` with the resized side rounded down.
+        interpolation: Of every resize; see `transforms.Squeeze`.
         channel_order: Of `images`. `mean_rgb` and `stddev_rgb` are in RGB order either way.
         max_side: Without `image_size`, larger images are shrunk to this longest side.
         max_shapes: The most padded shapes, and so the most times that a step is compiled.
@@ -43,10 +45,12 @@ class Classification(ImageRecipe):
     area_range: tuple[Threshold, Threshold] = (0.08, 1.0)
     aspect_range: tuple[Positive, Positive] = (3 / 4, 4 / 3)
     crop_fraction: Threshold = 0.875
+    crop_pct: Threshold | None = None
+    crop_mode: Literal["center", "squash"] = "center"
     interpolation: Interpolation = "antialias"
     channel_order: Literal["RGB", "BGR"] = "RGB"
     max_side: Annotated[int, msgspec.Meta(ge=1, le=2**16)] = 2048
-    max_shapes: Annotated[int, msgspec.Meta(ge=1, le=32)] = 8
+    max_shapes: MaxShapes = 8
     size_multiple: Annotated[int, msgspec.Meta(ge=1, le=4096)] = 32
     pixel_mask: bool = False
 
@@ -54,14 +58,31 @@ class Classification(ImageRecipe):
         **ImageRecipe.spellings,
         "scale": "area_range",
         "ratio": "aspect_range",
-        "crop_pct": "crop_fraction",
         "crop_size": "image_size",
         "to_rgb": 'channel_order="RGB" or channel_order="BGR"',
         "num_classes": "no setting: the input does not depend on it, and source.class_names lists the classes",
     }
 
+    @classmethod
+    def from_timm(cls, config: Mapping[str, Any], **settings: Any) -> Self:
+        """The recipe that a timm checkpoint expects, from its `config.json` or the `pretrained_cfg` in that."""
+        config = config.get("pretrained_cfg", config)
+        if missing := {"input_size", "crop_pct", "interpolation", "mean", "std"} - config.keys():
+            raise ConfigError(f"This is no timm config: it lacks {', '.join(sorted(missing))}.")
+        own = {
+            "image_size": config["input_size"][1:],
+            "crop_pct": config["crop_pct"],
+            "crop_mode": config.get("crop_mode") or "center",
+            "interpolation": {"bilinear": "antialias"}.get(config["interpolation"], config["interpolation"]),
+            "mean_rgb": 255 * np.array(config["mean"]),
+            "stddev_rgb": 255 * np.array(config["std"]),
+        }
+        return cls(**own | settings)
+
     def validate(self) -> None:
         super().validate()
+        if {"crop_pct", "crop_fraction"} <= self.changed_settings().keys():
+            raise ConfigError("crop_pct and crop_fraction both set the evaluation crop. Give one of them.")
         idle, needed = (_FOR_CROPS, "an image_size") if self.image_size is None else (_FOR_ANY_SIZE, "image_size=None")
         for name in self.changed_settings():
             if name in idle:
@@ -93,7 +114,13 @@ class Classification(ImageRecipe):
         if size is None:
             return t.LimitSize(max_side=self.max_side, interpolation=method)
         if not train:
-            return t.ResizedCenterCrop(image_size=size, interpolation=method, crop_fraction=self.crop_fraction)
+            return t.ResizedCenterCrop(
+                image_size=size,
+                interpolation=method,
+                crop_fraction=self.crop_pct or self.crop_fraction,
+                rounding="timm" if self.crop_pct else "torchvision",
+                squash=self.crop_mode == "squash",
+            )
         return t.RandomResizedCrop(
             image_size=size, interpolation=method, area_range=self.area_range, aspect_range=self.aspect_range
         )
@@ -104,15 +131,12 @@ class Classification(ImageRecipe):
     def make_buckets(self, source: Source, mode: Mode) -> Buckets | None:
         if self.image_size is not None:
             return None
-        sizes = source.image_sizes()
-        known = np.minimum(*sizes.T) > 0
-        sizes = sizes[known].astype(np.int64) if known.any() else np.ones((1, 2), np.int64)
+        return Buckets.by_size(
+            source, self._limited, self.max_shapes, math.lcm(self.size_multiple, self.space_to_depth)
+        )
+
+    def _limited(self, sizes: np.ndarray) -> np.ndarray:
         longest = np.maximum(*sizes.T)
         giants = np.flatnonzero(longest > self.max_side)
         sizes[giants] = canvases.shrunk(sizes[giants], longest[giants, None], self.max_side)
-        multiple = math.lcm(self.size_multiple, self.space_to_depth)
-        chosen, shapes = canvases.choose(sizes, count=self.max_shapes, multiple=multiple)
-        # An unreadable record stays in the plan, to fail or be skipped at its step, where most substitutes are.
-        assignment = np.full(len(source), np.bincount(chosen).argmax(), np.int8)
-        assignment[known] = chosen
-        return Buckets.with_canvases(assignment, shapes)
+        return sizes

@@ -17,8 +17,10 @@ from jaxinput.transforms.declaring import DeclareFields
 from jaxinput.transforms.decode import ChooseFields, Decode
 from jaxinput.transforms.flips import RandomFlip
 from jaxinput.transforms.instances import CleanBoxes
+from jaxinput.transforms.label_maps import CleanLabelMap
 from jaxinput.transforms.labels import Labeller
 from jaxinput.transforms.pads import Pad
+from jaxinput.transforms.photometric import Repaint
 from jaxinput.transforms.user import is_users
 from jaxinput.transforms.warping import Geometric
 
@@ -83,6 +85,8 @@ def _bound(transform: Transform, source: Source, later: Sequence[Transform], *, 
         return dataclasses.replace(transform, required=False)
     if isinstance(transform, MapClasses):
         return dataclasses.replace(transform, class_ids=transform.ids_for(source.class_names))
+    if isinstance(transform, CleanLabelMap):
+        return transform.for_source(source)
     if isinstance(transform, ColorJitter) and not _only_flips_then_pads(later):
         return dataclasses.replace(transform, _on_host=True)
     if isinstance(transform, DeclareFields):
@@ -91,7 +95,7 @@ def _bound(transform: Transform, source: Source, later: Sequence[Transform], *, 
 
 
 def _only_flips_then_pads(later: Sequence[Transform]) -> bool:
-    moves = [each for each in later if isinstance(each, Geometric | Combine)]
+    moves = [each for each in later if isinstance(each, Geometric | Combine | Repaint)]
     flips = moves[:-1] if moves and isinstance(moves[-1], Pad) else moves
     return all(isinstance(each, RandomFlip) for each in flips)
 

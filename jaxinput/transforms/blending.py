@@ -80,28 +80,11 @@ class Blend(Combine):
         """Puts about `share` of `other` into `pixels`, and returns the exact share."""
 
     def check(self, source: Source, earlier: Sequence[Transform]) -> None:
-        kind = type(self).__name__
-        if source.known_to_lack("label"):
-            raise ConfigError(f"{kind} needs a label per image, and this dataset has none. For boxes, use Mosaic.")
-        if source.known_to_lack("image"):
-            raise ConfigError(f"{kind} blends still images, and this dataset has none. Leave the step out.")
-        if any(isinstance(step, PadWithSizes) for step in earlier):
-            raise ConfigError(f"{kind} blends images of one size, and these keep their own. Set an image_size.")
-        if not any(isinstance(step, SoftLabels) for step in earlier):
-            count = max(source.class_names) + 1 if source.class_names else "..."
-            raise ConfigError(
-                f"{kind} blends soft labels, which no earlier step makes. Add one: "
-                f'recipe.insert(transforms.SoftLabels(num_classes={count}), before="{self.name}").'
-            )
+        check_blendable(self, source, earlier)
 
     def combine(self, example: Example, rng: np.random.Generator, extra: Callable[[int], Example]) -> Example:
         draws = Draws(rng)
-        for key in ("boxes", "masks", *located_fields(example, image_of(example).size)):
-            if key in example and is_kept(example, key):
-                raise ConfigError(
-                    f"{type(self).__name__} blends images and their labels, and cannot blend {key!r}. Leave that "
-                    "field out, or use Mosaic or CopyPaste."
-                )
+        refuse_located_fields(self, example)
         if not draws.chance(self.probability):
             return example
         other, original = extra(0), image_of(example)
@@ -160,3 +143,28 @@ class CutMix(Blend):
         if rows and columns:
             other.cropped(rows.start, columns.start, len(rows), len(columns)).draw(pixels, rows.start, columns.start)
         return len(rows) * len(columns) / math.prod(other.size)
+
+
+def check_blendable(blend: Transform, source: Source, earlier: Sequence[Transform]) -> None:
+    kind = type(blend).__name__
+    if source.known_to_lack("label"):
+        raise ConfigError(f"{kind} needs a label per image, and this dataset has none. For boxes, use Mosaic.")
+    if source.known_to_lack("image"):
+        raise ConfigError(f"{kind} blends still images, and this dataset has none. Leave the step out.")
+    if any(isinstance(step, PadWithSizes) for step in earlier):
+        raise ConfigError(f"{kind} blends images of one size, and these keep their own. Set an image_size.")
+    if not any(isinstance(step, SoftLabels) for step in earlier):
+        count = max(source.class_names) + 1 if source.class_names else "..."
+        raise ConfigError(
+            f"{kind} blends soft labels, which no earlier step makes. Add one: "
+            f'recipe.insert(transforms.SoftLabels(num_classes={count}), before="{blend.name}").'
+        )
+
+
+def refuse_located_fields(blend: Transform, example: Example) -> None:
+    for key in ("boxes", "masks", *located_fields(example, image_of(example).size)):
+        if key in example and is_kept(example, key):
+            raise ConfigError(
+                f"{type(blend).__name__} blends images and their labels, and cannot blend {key!r}. Leave that "
+                "field out, or use Mosaic or CopyPaste."
+            )

@@ -59,6 +59,7 @@ class TorchvisionColorJitter(RandomMap):
     Attributes:
         brightness, contrast, saturation: Each factor is drawn from [max(0, 1 - value), 1 + value].
         hue: The largest shift, in turns.
+        probability: The share of images that are changed.
     """
 
     name: str = "color_jitter"
@@ -66,9 +67,12 @@ class TorchvisionColorJitter(RandomMap):
     contrast: Spread = 0.0
     saturation: Spread = 0.0
     hue: HueShift = 0.0
+    probability: Probability = 1.0
 
     def random_map(self, example: Example, rng: np.random.Generator) -> Example:
         image, draws = _unnormalised(example, self.name), rng.random(8)
+        if rng.random() >= self.probability:
+            return example
         spreads = np.array([self.brightness, self.contrast, self.saturation])
         lows, highs = np.append(np.maximum(1 - spreads, 0), -self.hue), np.append(1 + spreads, self.hue)
         amounts = lows + draws[:4] * (highs - lows)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 import numpy as np
@@ -12,22 +12,29 @@ from jaxinput.example import Example
 from jaxinput.ops import boxes as box_ops
 from jaxinput.ops import iou_crop
 from jaxinput.ops import warp_parts as parts
+from jaxinput.ops.label_maps import largest_share, strided
 from jaxinput.ops.picture import Size as Shape
 from jaxinput.ops.warp import Warp
 from jaxinput.settings import Positive, Probability, Size, Threshold, check_range, height_width
-from jaxinput.transforms.access import boxes_of
+from jaxinput.transforms.access import boxes_of, kind_of
 from jaxinput.transforms.resizes import Interpolation, Resize, covering
 from jaxinput.transforms.warping import Deterministic, Geometric
 
-_TRIES = 10
+_TRIES, _GRID = 10, 64
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RandomCrop(Geometric):
-    """Cuts a window of `image_size` at a random place, without resizing. A smaller image stays whole: `Pad` it."""
+    """Cuts a window of `image_size` at a random place, without resizing. A smaller image stays whole: `Pad` it.
+
+    Attributes:
+        max_class_share: Below 1, up to ten further windows are tried until no class of `label_map` has this share of
+            the pixels that are not ignored. The shares are counted on a grid of at least 64 x 64 pixels.
+    """
 
     name: str = "crop"
     image_size: Size
+    max_class_share: Threshold = 1.0
 
     def validate(self) -> None:
         height_width(self.image_size)
@@ -38,8 +45,19 @@ class RandomCrop(Geometric):
 
     def warp(self, size: Shape, example: Example, rng: np.random.Generator) -> Warp:
         height, width = map(min, size, self.output_size)
-        down, across = rng.random(2).tolist()
-        return Warp(size).crop(int(down * (size[0] - height + 1)), int(across * (size[1] - width + 1)), height, width)
+        choosy = self.max_class_share < 1 and "label_map" in example and (height, width) != size
+        step = max(min(height, width) // _GRID, 1)
+        labels = strided(example["label_map"], step) if choosy else None
+        ignored = getattr(kind_of(example, "label_map"), "fill", None)
+        for down, across in rng.random((1 + _TRIES * choosy, 2)).tolist():
+            top, left = int(down * (size[0] - height + 1)), int(across * (size[1] - width + 1))
+            if labels is not None:
+                window = labels[
+                    -(-top // step) : -(-(top + height) // step), -(-left // step) : -(-(left + width) // step)
+                ]
+                if largest_share(window, ignored) < self.max_class_share:
+                    break
+        return Warp(size).crop(top, left, height, width)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -93,18 +111,30 @@ class ResizedCenterCrop(_ResizedCrop, Deterministic):
     """Resizes the image to cover `image_size / crop_fraction`, and cuts `image_size` from its centre.
 
     The defaults bring the short side to 256 and cut 224 x 224.
+
+    Attributes:
+        rounding: Whose. "timm" rounds that quotient down, so that 224 / 0.95 is 235. "transformers" rounds the
+            window's corner down.
+        squash: Resize to the quotient on both axes, whatever the image's shape.
     """
 
     crop_fraction: Threshold = 0.875
+    rounding: Literal["torchvision", "timm", "transformers"] = "torchvision"
+    squash: bool = False
 
     def validate(self) -> None:
         if max(height_width(self.image_size)) > self.crop_fraction * 2**24:
             raise ConfigError(f"crop_fraction={self.crop_fraction} is too small: it is a share, such as 0.875.")
 
     def warp(self, size: Shape, example: Example, rng: np.random.Generator) -> Warp:
-        window = self.output_size
-        new = covering(size, (round(window[0] / self.crop_fraction), round(window[1] / self.crop_fraction)))
-        corner = round((new[0] - window[0]) / 2), round((new[1] - window[1]) / 2)  # Rounded as torchvision does.
+        window, whole = self.output_size, math.floor if self.rounding == "timm" else round
+        frame = whole(window[0] / self.crop_fraction), whole(window[1] / self.crop_fraction)
+        new = frame if self.squash else covering(size, frame)
+        if self.rounding == "timm" and frame[0] != frame[1] and not self.squash:
+            ratio = min(size[0] / frame[0], size[1] / frame[1])
+            new = round(size[0] / ratio), round(size[1] / ratio)
+        whole = math.floor if self.rounding == "transformers" else round
+        corner = whole((new[0] - window[0]) / 2), whole((new[1] - window[1]) / 2)
         return self._cut(size, new, window, corner)
 
 

@@ -81,7 +81,7 @@ class AugMix(RandomMap):
     def random_map(self, example: Example, rng: np.random.Generator) -> Example:
         scene, policy = _scene(example, self.name), POLICIES[self.policy]
         image = policies.aug_mix(scene, policy, Draws(rng), width=self.width, depth=self.depth, alpha=self.alpha)
-        return {**example, "image": _like(example, image)}
+        return {**example, "image": repainted(example, image)}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -111,8 +111,8 @@ class GridMask(RandomMap):
         grid = gridmask.draw_grid(*image_of(example).size, tilt * self.degrees, draws)
         if grid is None:
             return example
-        masked = gridmask.grid_mask(_pixels(example, self.name), grid, ratio=self.ratio)
-        return {**example, "image": _like(example, masked)}
+        masked = gridmask.grid_mask(pixels_of(example, self.name), grid, ratio=self.ratio)
+        return {**example, "image": repainted(example, masked)}
 
 
 def policy_transform(name: str) -> RandomMap:
@@ -124,7 +124,7 @@ def policy_transform(name: str) -> RandomMap:
     return AutoAugment(policy=name)  # type: ignore[arg-type]
 
 
-def _pixels(example: Example, step: str) -> np.ndarray:
+def pixels_of(example: Example, step: str) -> np.ndarray:
     """The image as it stands, rounded to uint8 if it has been resized."""
     image = image_of(example)
     if image.normalized or not image.from_bytes:
@@ -138,17 +138,17 @@ def _pixels(example: Example, step: str) -> np.ndarray:
 
 
 def _scene(example: Example, step: str, keep_border_strips: bool = False) -> Scene:
-    image = _pixels(example, step)
+    image = pixels_of(example, step)
     boxes = boxes_of(example) if "boxes" in example else np.empty((0, 4))
     return Scene(image, box_ops.to_fractions(boxes, *image.shape[:2]), keep_border_strips)
 
 
-def _like(example: Example, pixels: np.ndarray) -> np.ndarray | DeferredImage:
+def repainted(example: Example, pixels: np.ndarray) -> np.ndarray | DeferredImage:
     """The example's new image. The colour of its padding stays on record, so that all have one compact form."""
     image = image_of(example)
     return pixels if image.tone is PLAIN else image.showing(pixels)
 
 
 def _showing(example: Example, scene: Scene) -> Example:
-    image = _like(example, scene.image)
+    image = repainted(example, scene.image)
     return {**warped(example, Warp(image_of(example).size, scene.moves), moved=image), "image": image}

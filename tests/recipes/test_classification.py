@@ -195,7 +195,7 @@ def test_labels_of_other_types_and_from_a_step():
         ({"pixel_mask": True}, "needs image_size=None"),
         ({"image_size": None, "crop_fraction": 0.9}, "needs an image_size"),
         ({"area_range": (1, 0.5)}, "runs backwards"),
-        ({"crop_pct": 0.9}, "Use crop_fraction"),
+        ({"crop_pct": 0.9, "crop_fraction": 0.9}, "Give one of them"),
         ({"space_to_depth": 5}, "does not divide"),
     ],
 )

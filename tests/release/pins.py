@@ -14,6 +14,7 @@ import jaxinput
 from jaxinput import recipes
 from jaxinput.config import resolve
 from jaxinput.config_files import presets
+from jaxinput.source import image_size
 
 FOLDER = Path(__file__).parent
 PINS = FOLDER / "pins.json"
@@ -37,12 +38,19 @@ STREAMS = {
 }
 
 
+def with_text_and_depth(example):
+    depth = np.indices(image_size(example)).sum(axis=0).astype(np.uint16)
+    return {"image": example["image"], "text": [f"shape {each}" for each in example["classes"]], "depth": depth}
+
+
 def make_loader(name):
     preset, settings = STREAMS[name]
     recipe, source = resolve(preset, {}).recipe, jaxinput.open_source(FOLDER / "shapes/annotations.json")
     rng = np.random.default_rng(0)
     if isinstance(recipe, recipes.Classification):
         source = [{"image": example["image"], "label": int(example["classes"][0])} for example in source]
+    elif isinstance(recipe, recipes.ImageText) or getattr(recipe, "task", None) == "depth":
+        source = [with_text_and_depth(example) for example in source]
     elif isinstance(recipe, recipes.VideoClips):
         source = [{"video": (rng.random((2, 120, 130, 3)) * 256).astype(np.uint8), "label": n} for n in range(8)]
     elif isinstance(recipe, recipes.Spectrogram):

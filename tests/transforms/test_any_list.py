@@ -29,6 +29,7 @@ UPRIGHT = [
     t.FitLongSide(image_size=100, interpolation="bicubic"),
     t.Squeeze(image_size=(96, 128), interpolation="nearest"),
     t.LimitSize(max_side=120),
+    t.ScaleShortSide(short_side=90, max_side=110, jitter_min=0.9, jitter_max=1.1),
     t.SquareCrop(image_size=128, jitter_min=0.8, jitter_max=1.3),
     t.FitInside(image_size=110),
     t.ShortSideCrop(**SIDES, jitter_min=0.9, jitter_max=1.2),

@@ -60,6 +60,13 @@ def contrast(image: np.ndarray, factor: float) -> np.ndarray:
     return _look_up(image, mean + np.float32(factor) * (_FLOAT_LEVELS - mean))
 
 
+def pillow_contrast(image: np.ndarray, factor: float) -> np.ndarray:
+    """Likewise, with that mean rounded to the nearest level."""
+    red, green, blue = (_histograms(image.reshape(-1)) * _LEVELS).sum(axis=1).tolist()
+    mean = np.float32(round((0.299 * red + 0.587 * green + 0.114 * blue) / (image.size // 3)))
+    return _look_up(image, mean + np.float32(factor) * (_FLOAT_LEVELS - mean))
+
+
 def saturation(image: np.ndarray, factor: float) -> np.ndarray:
     """Scales each pixel's distance from its own grey."""
     values = image.reshape(-1)

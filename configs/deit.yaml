@@ -1,0 +1,2 @@
+# Bicubic crops, RandAugment, random erasing, MixUp and CutMix, with soft labels.
+recipe: DeiT

@@ -1,0 +1,2 @@
+# Two views of 224, with strong colour jitter, grey and blur.
+recipe: MultiView
