@@ -21,11 +21,11 @@ from jaxinput import counters, machine
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.example import Example, noted
 from jaxinput.loading import seeds
-from jaxinput.loading.cache import Cache
+from jaxinput.loading.cache import make_cache
 from jaxinput.loading.options import BuilderOptions, Canvas
 from jaxinput.loading.outcomes import Outcome
 from jaxinput.loading.pipeline import WRITE, Pipeline, Row, ThreadState, locate, located
-from jaxinput.loading.plan import MAX_STEPS, PADDING, Plan, make_lists
+from jaxinput.loading.plan import MAX_STEPS, PADDING, Plan, make_plan
 from jaxinput.loading.schema import NotKept, Schema, ShapeError, aligned_bytes
 from jaxinput.parallel import parallel_map
 from jaxinput.recipes.base import Mode, Recipe, as_recipe
@@ -33,8 +33,7 @@ from jaxinput.settings import height_width, unknown_name
 from jaxinput.source import Source
 from jaxinput.transforms.access import matching
 from jaxinput.transforms.base import Transform
-from jaxinput.transforms.decode import Decode
-from jaxinput.transforms.user import Apply, is_users
+from jaxinput.transforms.user import is_users
 from jaxinput.user_source import as_source
 
 _MAX_ATTEMPTS = 32
@@ -84,11 +83,11 @@ class Builder:
         self._prepared = {canvas: each._replace(assignment=None) for canvas, each in prepared.items()}
         self._image_bytes = max(_image_bytes(self.recipe, canvas, options.compact) for canvas in canvases)
         self._side_by_side = {each.name: False for each in self.transforms if is_users(each)}
-        self.cache = _make_cache(self.source, self.transforms, options)
+        self.cache = make_cache(self.source, self.transforms, options)
         self.schemas: dict[Variant, Schema] = {}
         self.warned: set[str] = set()
         self._lock = threading.Lock()
-        self._use(_make_plan(self.source, assignment, options))
+        self._use(make_plan(self.source, assignment, options))
 
     def __getstate__(self) -> dict[str, Any]:
         """What a worker needs for `fill`."""
@@ -420,39 +419,3 @@ def _built_in_outputs(recipe: Recipe, mode: Mode) -> tuple[str, ...]:
     plain: Recipe = object.__new__(kind)
     vars(plain).update(vars(recipe))
     return tuple(plain._outputs(mode))
-
-
-def _make_plan(source: Source, assignment: np.ndarray | None, options: BuilderOptions) -> Plan:
-    training = options.mode == "train"
-    if not training and options.max_examples and options.max_examples < len(source):
-        assignment = np.zeros(len(source), np.int8) if assignment is None else np.array(assignment, np.int64)
-        assignment[options.max_examples :] = -1
-    lists = make_lists(source, assignment, weighted=training, repeat_factor_threshold=options.repeat_factor_threshold)
-    parts = (options.locality or 1) if training else 1
-    return Plan(
-        lists,
-        batch_size=options.global_batch_size,
-        seed=options.seed,
-        training=training,
-        shuffle=options.shuffle is not False,
-        parts=parts,
-        microbatches=(options.microbatches or 1) if parts > 1 else 1,
-        num_epochs=options.num_epochs,
-        max_examples=options.max_examples,
-        drop_remainder=options.drop_remainder,
-        padded_epochs=training and options.num_epochs is not None and len(set(lists.buckets.tolist())) > 1,
-    )
-
-
-def _make_cache(source: Source, transforms: Sequence[Transform], options: BuilderOptions) -> Cache | None:
-    if options.cache is None:
-        return None
-    decoders = [each for each in transforms if isinstance(each, Decode)]
-    early = itertools.takewhile(lambda each: not isinstance(each, Decode), transforms)
-    decoded = options.cache == "decoded" and bool(decoders)
-    if decoded and (decoders[0].scaled or any(isinstance(each, Apply) for each in early)):
-        raise ConfigError(
-            'cache="decoded" holds full-size pixels, and would change the batches of a recipe with scaled '
-            'decoding or with a transform before Decode. Use cache="encoded".'
-        )
-    return Cache(source, decoded=decoded, size=options.cache_bytes)

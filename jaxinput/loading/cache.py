@@ -7,6 +7,7 @@ next than another. Entries are pickled by this process or its workers, into a fi
 import contextlib
 import fcntl
 import functools
+import itertools
 import mmap
 import os
 import pickle
@@ -18,12 +19,16 @@ from typing import Any
 import numpy as np
 
 from jaxinput import machine
-from jaxinput.errors import DataError
+from jaxinput.errors import ConfigError, DataError
 from jaxinput.example import Example
+from jaxinput.loading.options import BuilderOptions
 from jaxinput.loading.pipeline import locate
 from jaxinput.ops import codecs
 from jaxinput.parallel.shared_memory import SharedFile, shared_usage
 from jaxinput.source import Source
+from jaxinput.transforms.base import Transform
+from jaxinput.transforms.decode import Decode
+from jaxinput.transforms.user import is_users
 
 # The file: the bytes used, those to leave free, an offset per record (0 if absent), and then the entries.
 _USED, _LEFT_FREE, _OFFSETS = range(3)
@@ -130,3 +135,17 @@ class Cache:
     @functools.cached_property
     def _table(self) -> np.ndarray:
         return np.frombuffer(self._memory, np.int64, self._table_bytes // 8)
+
+
+def make_cache(source: Source, transforms: Sequence[Transform], options: BuilderOptions) -> Cache | None:
+    if options.cache is None:
+        return None
+    decoders = [each for each in transforms if isinstance(each, Decode)]
+    early = itertools.takewhile(lambda each: not isinstance(each, Decode), transforms)
+    decoded = options.cache == "decoded" and bool(decoders)
+    if decoded and (decoders[0].scaled or any(is_users(each) for each in early)):
+        raise ConfigError(
+            'cache="decoded" holds full-size pixels, and would change the batches of a recipe with scaled '
+            'decoding or with a transform before Decode. Use cache="encoded".'
+        )
+    return Cache(source, decoded=decoded, size=options.cache_bytes)

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxinput.errors import ConfigError
 from jaxinput.loading import seeds
+from jaxinput.loading.options import BuilderOptions
 from jaxinput.ops import shuffling
 from jaxinput.source import Source
 
@@ -277,3 +278,25 @@ def _turns_taken(turn: int, bounds: list[int]) -> list[int]:
     middle = (len(bounds) - 1) // 2
     first = turn and turn * (bounds[middle] - bounds[0]) // (bounds[-1] - bounds[0])
     return _turns_taken(first, bounds[: middle + 1]) + _turns_taken(turn - first, bounds[middle:])
+
+
+def make_plan(source: Source, assignment: np.ndarray | None, options: BuilderOptions) -> Plan:
+    training = options.mode == "train"
+    if not training and options.max_examples and options.max_examples < len(source):
+        assignment = np.zeros(len(source), np.int8) if assignment is None else np.array(assignment, np.int64)
+        assignment[options.max_examples :] = -1
+    lists = make_lists(source, assignment, weighted=training, repeat_factor_threshold=options.repeat_factor_threshold)
+    parts = (options.locality or 1) if training else 1
+    return Plan(
+        lists,
+        batch_size=options.global_batch_size,
+        seed=options.seed,
+        training=training,
+        shuffle=options.shuffle is not False,
+        parts=parts,
+        microbatches=(options.microbatches or 1) if parts > 1 else 1,
+        num_epochs=options.num_epochs,
+        max_examples=options.max_examples,
+        drop_remainder=options.drop_remainder,
+        padded_epochs=training and options.num_epochs is not None and len(set(lists.buckets.tolist())) > 1,
+    )
