@@ -31,7 +31,7 @@ from jaxinput.measuring import rates
 batches = iter(jaxinput.load("efficientdet_d0", data=sys.argv[1], global_batch_size=16))
 for line in sys.stdin:
     rate = rates.loader_rate(batches, float(line))
-    time.sleep(0.5)  # Its buffers fill.
+    time.sleep(0.4)  # Its buffers fill.
     print(rate, flush=True)
 """
 
@@ -98,10 +98,10 @@ def against(arguments: argparse.Namespace) -> None:
             servers.append(stack.enter_context(subprocess.Popen(command, env=environment, **pipes)))
 
         def rate(server: subprocess.Popen[str]) -> float:
-            print(2.5, file=server.stdin, flush=True)
+            print(1.5, file=server.stdin, flush=True)
             return float(server.stdout.readline())
 
-        _, *rounds = [[rate(server) for server in servers] for _ in range(8)]
+        _, *rounds = [[rate(server) for server in servers] for _ in range(17)]
     ours, theirs = (statistics.median(each) for each in zip(*rounds, strict=True))
     ratios = ", ".join(f"{one / other:.2f}" for one, other in rounds)
     print(f"This checkout: {ours:.0f} images/s. The other: {theirs:.0f}. Ratio {ours / theirs:.3f} ({ratios})")
