@@ -14,6 +14,7 @@ from jaxinput.errors import StorageError
 from jaxinput.parallel import parallel_map
 from jaxinput.recipes import Buckets
 from jaxinput.sources.opening import open_source
+from tests.sources import drawn
 from tests.sources.loose_files import annotation, coco, image, picture, write
 
 SMALL = {"image_size": 32, "max_level": 4}
@@ -170,3 +171,39 @@ def test_real_data_passes(shared):
     result = run("--data", shared / "data/foreign/voc/bccd", "--json")
     dropped = [each["id"] for each in json.loads(result.stdout)["findings"] if each["kind"] == "boxes_dropped"]
     assert result.exit_code == 0 and dropped == ["BloodImage_00338", "BloodImage_00343"]
+
+
+def test_a_dataset_without_a_usable_box_fails_unless_it_is_for_prediction(tmp_path):
+    content = coco(annotations=[annotation(bbox=[50, 5, 5, 5]), annotation(bbox=[5, 5, 0, 0])])
+    result = run("--data", write(tmp_path, {"labels.json": content, "a.jpg": picture()}))
+    assert result.exit_code == 1 and result.stdout.startswith("Error: None of the 2 boxes has an area")
+    assert result.stdout.endswith("This dataset cannot train.\n") and "predict" not in result.stdout
+    assert not check(open_source(tmp_path), mode="predict").would_fail
+
+
+@pytest.mark.parametrize("layout", ["coco", "yolo with lists", "folders", "records"])
+def test_other_splits_are_compared(tmp_path, layout, monkeypatch):
+    oak, yew = drawn.SPLITS["train"][0].data, drawn.SPLITS["val"][0].data
+    files = {name: oak if data == yew else data for name, data in drawn.LAYOUTS[layout].items()}
+    if layout == "records":
+        files["val-00001-of-00002.tfrecord"] = files["train-00000-of-00002.tfrecord"]
+    source = open_source(write(tmp_path, files), split="val")
+    findings = check(source).findings
+    shared = [each for each in findings if each.kind == "picture_in_two_splits"]
+    assert len(shared) == (3 if layout == "records" else 1) and "train" in shared[0].message
+    lacking = [each.message for each in findings if each.kind == "classes_lacking"]
+    assert len(lacking) == (layout != "records") and all("never in this one (1: 'cup')" in each for each in lacking)
+    assert not check(source, compare_splits=False).findings
+
+
+def test_the_findings_come_first_and_every_file_is_counted(tmp_path):
+    files = {"a.jpg": picture(), "a.txt": "0 0.5 0.5 0.5 0.5\n" * 3, "classes.txt": "cat", "b.heic": "", "README": ""}
+    lines = run("--data", write(tmp_path, files)).stdout.splitlines()
+    assert (
+        lines[0].startswith("Warning: Images in other formats") and "Warning: duplicate_boxes (2 in 1 record)" in lines
+    )
+    start = lines.index("Files      3 used, 2 left")
+    assert sorted(lines[start + 1 : start + 3]) == [
+        "         1 Images in other formats, such as b.heic",
+        "         1 Other files, such as README",
+    ]

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from jaxinput import counters
+from jaxinput.checking.other_splits import picture_hash
 from jaxinput.checking.report import Finding
 from jaxinput.checking.trial import Trial
 from jaxinput.errors import ConfigError, DataError, StorageError
 from jaxinput.example import Example
 from jaxinput.loading.schema import ShapeError
+from jaxinput.ops import codecs
 from jaxinput.ops.mask_codecs import check_mask
 from jaxinput.source import Source, image_size
 from jaxinput.transforms.decode import Decode
@@ -20,6 +22,7 @@ from jaxinput.transforms.values import note_fractional_pixels
 
 # What the data itself needs. A recipe counts these again, and for the other records of a mosaic too.
 _REPAIRS = {"boxes_clipped", "boxes_dropped", "short_polygons", "stray_jpeg_bytes"}
+_DUPLICATES = "An object is annotated twice, with the same class and box."
 
 
 @dataclasses.dataclass
@@ -32,6 +35,12 @@ class Examined:
     classes: list[int] = dataclasses.field(default_factory=list)
     findings: list[Finding] = dataclasses.field(default_factory=list)
     can_be_skipped: bool = True
+    #: The boxes that have an area inside the image, and those that repeat an earlier one.
+    usable: int = 0
+    duplicates: int = 0
+    picture_hash: int = 0
+    #: The largest decoded value, if the image has 16 bits.
+    brightest: int | None = None
 
 
 def examine(source: Source, trial: Trial | None, index: int) -> Examined:
@@ -72,6 +81,8 @@ def examine(source: Source, trial: Trial | None, index: int) -> Examined:
     # The recipe failed on the fault that was found already.
     if len(record.findings) == 2 and record.findings[0].message.endswith(record.findings[1].message):
         record.findings = [dataclasses.replace(record.findings[0], severity="error")]
+    if record.duplicates:
+        note("warning", "duplicate_boxes", _DUPLICATES, record.duplicates)
     for kind, count in repairs.counts.items():
         note("warning", kind, repairs.messages[kind], int(count))
     for kind, count in effects.counts.items():
@@ -87,12 +98,26 @@ def _measure(example: Example, record: Examined) -> bool:
     if "image" in example:
         decoded = Decode().map(example)
         if "boxes" in example:
-            CleanBoxes().map({**example, **decoded})
+            record.usable = len(CleanBoxes().map({**example, **decoded})["boxes"])
+            record.duplicates = _count_duplicates(example)
             classes = np.asarray(example["classes"], np.int32).tolist()
             record.instances = len(classes)
-        record.size = decoded["image"].size
+        record.size, record.picture_hash = decoded["image"].size, picture_hash(example["image"])
+        if isinstance(example["image"], bytes) and codecs.has_16_bits(example["image"]):
+            record.brightest = int(codecs.decode(example["image"]).max())
     record.classes = classes
     return True
+
+
+def _count_duplicates(example: Example) -> int:
+    boxes = np.asarray(example["boxes"], np.float64).reshape(-1, 4).tolist()
+    crowds = np.asarray(example.get("is_crowd", [False] * len(boxes))).tolist()
+    rows = list(zip(map(tuple, boxes), np.asarray(example["classes"]).tolist(), crowds, strict=False))
+    if len(set(rows)) == len(rows):
+        return 0
+    masks = example.get("masks", [None] * len(rows))
+    shapes = (mask.tobytes() if isinstance(mask, np.ndarray) else repr(mask) for mask in masks)
+    return len(rows) - len(set(zip(rows, shapes, strict=False)))
 
 
 def _check_masks(example: Example) -> None:

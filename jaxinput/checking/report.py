@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Literal
 
+from jaxinput.file_usage import FileUsage
+
 VERSION = 1
 
 
@@ -55,3 +57,5 @@ class Report:
     records_without_instances: int | None
     classes: list[ClassCount]
     findings: list[Finding]
+    #: None for a source that does not come from `open_source`.
+    files: FileUsage | None = None

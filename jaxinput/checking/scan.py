@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from jaxinput.checking import other_splits
 from jaxinput.checking.examine import examine
 from jaxinput.checking.report import ClassCount, Finding, Report, Spread
 from jaxinput.checking.trial import Trial
@@ -14,10 +15,13 @@ from jaxinput.loading.outcomes import MAX_SKIPPED_SHARE as MOST_SKIPPED
 from jaxinput.parallel import parallel_map
 from jaxinput.progress import progress
 from jaxinput.recipes.base import Mode, Recipe, as_recipe
+from jaxinput.source import Source
 from jaxinput.user_source import as_source
 
 # Opening sums these up, and here each record is named.
-_FOUND_BY_RECORD = ("bad_records", "missing_images")
+_FOUND_BY_RECORD = ("bad_records", "missing_images", "duplicate_boxes")
+# Data of 14 bits or fewer, in files of 16, decodes to less than this.
+_DARK = 64
 
 
 def check(
@@ -27,10 +31,12 @@ def check(
     mode: Mode = "train",
     on_error: Literal["raise", "skip"] = "raise",
     num_workers: int | None = None,
+    compare_splits: bool = True,
 ) -> Report:
     """Lists every problem of a source, and with a `recipe` what a loader in that `mode` would drop or fail on.
 
     `num_workers` counts worker processes: 0 is threads only, and None chooses from the machine and the data.
+    `compare_splits` also opens the dataset's other splits, and reads those of their images that may be in this one.
     """
     if on_error not in ("raise", "skip"):
         raise ConfigError(f"on_error must be 'raise' or 'skip', not {on_error!r}.")
@@ -50,6 +56,7 @@ def check(
     instances: collections.Counter[int] = collections.Counter()
     records: collections.Counter[int] = collections.Counter()
     can_be_skipped = on_error == "skip"
+    hashes, usable, brightest = np.zeros(len(source), np.uint64), 0, []
     work = functools.partial(examine, source, trial)
     examined = parallel_map(work, range(len(source)), remote=source.remote, num_workers=num_workers)
     for record in progress(examined, label="Checking", total=len(source), unit=" records"):
@@ -57,13 +64,24 @@ def check(
         counts[record.index] = -1 if record.instances is None else record.instances
         instances.update(record.classes)
         records.update(set(record.classes))
+        hashes[record.index], usable = record.picture_hash, usable + record.usable
+        brightest += [] if record.brightest is None else [record.brightest]
         findings += record.findings
         can_be_skipped &= record.can_be_skipped
 
     bad = len({finding.index for finding in findings if finding.severity == "error"})
     sizes, known = sizes[sizes[:, 0] > 0], counts[counts >= 0]
+    if brightest and max(brightest) < _DARK:
+        message = (
+            f"No 16-bit image comes near its range: the brightest pixel is {max(brightest)} of 255, since the upper 8 "
+            "bits are kept. If the camera has fewer bits, scale the files to 16 or save them with 8."
+        )
+        findings.append(Finding(severity="warning", kind="dark_16_bit_images", message=message, count=len(brightest)))
+    fatal = None if mode == "predict" or bad == len(source) else _cannot_train(source, known, usable)
+    findings += [fatal] if fatal else []
+    findings += other_splits.compare(source, hashes, instances.keys()) if compare_splits else ()
     return Report(
-        would_fail=bad > (MOST_SKIPPED * len(source) if can_be_skipped else 0),
+        would_fail=fatal is not None or bad > (MOST_SKIPPED * len(source) if can_be_skipped else 0),
         records=len(source),
         bad_records=bad,
         heights=_spread(sizes[:, 0]),
@@ -77,7 +95,25 @@ def check(
             for key in sorted({*source.class_names, *instances})
         ],
         findings=sorted(findings, key=lambda finding: -1 if finding.index is None else finding.index),
+        files=source.file_usage,
     )
+
+
+def _cannot_train(source: Source, counts: np.ndarray, usable: int) -> Finding | None:
+    """`counts` are those of the boxes in each readable record that has the field."""
+    if len(counts) and not usable:
+        cause = (
+            f"None of the {counts.sum():,} boxes has an area inside its image."
+            if counts.any()
+            else "No image has a box."
+        )
+        advice = (
+            source.notes.get("box_format")
+            or source.unread_labels()
+            or 'For unlabelled images, use mode="predict".' * (not counts.any())
+        )
+        return Finding(severity="error", kind="no_usable_box", message=f"{cause} {advice}".strip())
+    return None
 
 
 def _spread(values: np.ndarray) -> Spread | None:

@@ -16,7 +16,9 @@ from jaxinput.sources.views import options as views
 
 Command = Callable[..., Any]
 
-_ADVISED_OPTION = re.compile(r"[Pp]ass (class_offset|label_map|check_sizes|data_dir)=([0-9]*)")
+_ADVISED_OPTION = re.compile(
+    r"[Pp]ass (class_offset|label_map|check_sizes|data_dir|line_format|boxes_in_pixels|encoding)=([0-9]+|True|False)?"
+)
 
 
 @dataclasses.dataclass(frozen=True)

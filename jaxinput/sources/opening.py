@@ -11,7 +11,7 @@ from jaxinput.errors import ConfigError, DataError
 from jaxinput.source import Source
 from jaxinput.sources import formats
 from jaxinput.sources.discovery import leftovers, signatures, splits
-from jaxinput.sources.discovery.listing import ANY_DEPTH, NEAR, Listing, PathLike, spread
+from jaxinput.sources.discovery.listing import ANY_DEPTH, NEAR, Listing, PathLike, by_folder, spread
 from jaxinput.sources.formats.tfds import reader as tfds
 from jaxinput.sources.indexing import index_store, snapshot
 from jaxinput.sources.storage import Storage
@@ -105,8 +105,24 @@ def _recognise(listing: Listing) -> str:
                 return matches[0]
             if matches:
                 choices = " or ".join(f"format={name!r}" for name in matches)
-                raise DataError(f"This holds data in several formats. Pass {choices}, or name the files.", listing.name)
+                raise DataError(
+                    f"This holds data in several formats{_examples(listing)}. Pass {choices}, or name the files.",
+                    listing.name,
+                )
     raise DataError(_why_unknown(listing), listing.name)
+
+
+def _examples(listing: Listing) -> str:
+    """One file of each kind of annotations, in brackets."""
+    examples: dict[str, str] = {}
+    for suffix in (".json", ".xml", ".txt"):
+        groups = spread(list(by_folder(listing.with_suffix(suffix)).values()), 16)
+        for file in (file for group in groups for file in spread(group, 8)):
+            if (signature := signatures.signature_of(listing, file)) and signature.reason.text.endswith(
+                ("annotations", "labels")
+            ):
+                examples.setdefault(signature.reason.text, listing.relative(file.path))
+    return f" ({', '.join(f'{kind} in {name}' for kind, name in examples.items())})" if examples else ""
 
 
 def _why_unknown(listing: Listing) -> str:

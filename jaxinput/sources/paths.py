@@ -75,7 +75,8 @@ def is_hidden(name: str) -> bool:
 
 def suffix(name: str) -> str:
     """The extension with its dot, in lower case; "" if there is none."""
-    return name[len(stem(name)) :].lower()
+    dot = name.rfind(".")
+    return name[dot:].lower() if dot > name.rfind("/") + 1 else ""
 
 
 def stem(name: str) -> str:

@@ -10,7 +10,7 @@ from jaxinput.errors import DataError
 from jaxinput.ops import codecs
 from jaxinput.sources import paths
 from jaxinput.sources.discovery import pairing
-from jaxinput.sources.discovery.listing import Listing, PathLike
+from jaxinput.sources.discovery.listing import Listing, PathLike, spread
 from jaxinput.sources.indexing import index_store
 from jaxinput.sources.storage import Entry
 
@@ -64,6 +64,7 @@ _OTHER_SUFFIXES = frozenset(
         ".record",
     ]
 )
+_COMPARED = 4096
 _SNIFFED_AT_EVERY_OPENING = 64
 
 
@@ -89,9 +90,15 @@ def count_named(listing: Listing, depth: int | None = None) -> int:
     return sum(len(files) for suffix, files in listing.by_suffix(depth).items() if suffix in SUFFIXES)
 
 
+def others(listing: Listing) -> list[Entry]:
+    """The listing's files that do not have the suffix of an image."""
+    return [file for suffix, files in listing.by_suffix().items() if suffix not in SUFFIXES for file in files]
+
+
 def stem_key(file: Entry) -> str:
     """What an image and its annotation file have in common."""
-    return pairing.folded(paths.stem(file.name))
+    name = file.path.rpartition("/")[2]
+    return pairing.folded(name.rpartition(".")[0] or name)
 
 
 def mirrors(listing: Listing, folder: str, old: Sequence[str], new: Sequence[str]) -> Iterator[str]:
@@ -127,7 +134,7 @@ def folders_for(listing: Listing, labels: str, given: PathLike | None) -> list[s
 
 def beside(listing: Listing, labels: str, files: Sequence[Entry], given: PathLike | None) -> str | None:
     """The folder of the images for the annotation `files` in the folder `labels`. They may lie in its subfolders."""
-    folders, wanted = folders_for(listing, labels, given), set(map(stem_key, files))
+    folders, wanted = folders_for(listing, labels, given), set(map(stem_key, spread(files, _COMPARED)))
     with_images = None
     for folder in folders:
         if found := images_in(listing, folder):

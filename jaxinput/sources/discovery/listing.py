@@ -132,12 +132,12 @@ class Listing:
         return [entry for entry in every if top(entry) in tops]
 
     def by_suffix(self, depth: int | None = None) -> dict[str, list[Entry]]:
-        depth = self.reach if depth is None else depth
-        if depth not in self._by_suffix:
-            groups = self._by_suffix[depth] = {}
-            for entry in self.files(depth):
+        files = self.files(depth)
+        if len(files) not in self._by_suffix:  # Depths that have as many files have the same.
+            groups = self._by_suffix[len(files)] = {}
+            for entry in files:
                 groups.setdefault(paths.suffix(entry.path), []).append(entry)
-        return self._by_suffix[depth]
+        return self._by_suffix[len(files)]
 
     def walk(self, folder: str, depth: int = ANY_DEPTH) -> list[Entry]:
         """The files in a folder, in the order of its listing. Those under each subfolder are sorted by path."""

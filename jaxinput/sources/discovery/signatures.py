@@ -68,7 +68,7 @@ SIGNATURES = (
     Signature(
         _unread("COCO annotations", _OPEN),
         (".json",),
-        _has(r'"(images|annotations|licenses|info)"\s*:\s*(\[|\{\s*"(desc|year|contrib))'),
+        _has(r'\A\s*\{(?s:.*)"(images|annotations|licenses|info)"\s*:\s*(\[|\{\s*"(desc|year|contrib))'),
     ),
     Signature(_unread("Hugging Face metadata"), (".jsonl",), _has(r'"\w*file_name"\s*:'), is_format=True),
     Signature(

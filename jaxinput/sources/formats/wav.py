@@ -65,7 +65,7 @@ class WavSource(Source):
 
 def recognises(listing: Listing) -> bool:
     """Not for a folder of pictures with a stray sound among them."""
-    sounds = _sounds(listing, listing.files())
+    sounds = _sounds(listing, image_files.others(listing))
     is_wav = any(_is_wav(listing.head(entry)) for entry in spread(sounds, 8))
     return is_wav and len(sounds) >= image_files.count_named(listing)
 

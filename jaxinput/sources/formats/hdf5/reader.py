@@ -155,7 +155,7 @@ def _open_dataset(process: int, path: str, name: str) -> Any:
 def recognises(listing: Listing) -> bool:
     """Not for a folder of pictures with a model's weights among them."""
     named = listing.with_suffix(*_SUFFIXES)
-    if not any(_is_hdf5(listing, entry) for entry in spread(named or listing.files(), 8)):
+    if not any(_is_hdf5(listing, entry) for entry in spread(named or image_files.others(listing), 8)):
         return False
     return max(len(named), 1) >= image_files.count_named(listing)
 

@@ -1,6 +1,7 @@
 """Finds the record files that a listing means, and opens them."""
 
 import collections
+import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
@@ -30,7 +31,7 @@ _BESIDE_RECORDS = Reason("other_files", "Notes and tables beside the records")
 
 
 def recognises(listing: Listing) -> bool:
-    candidates = _candidates(listing)
+    candidates = _candidates(listing, (_MEDIA_SUFFIXES | {".txt", ".json"}) if listing.folder else _MEDIA_SUFFIXES)
     telling = [entry for entry in candidates if RECORD_NAME.search(entry.name)]
     # A damaged file with a telling name is ours too, so that the message says what is wrong with it.
     if (not listing.folder and telling == listing.entries) or any(not entry.size for entry in telling):
@@ -38,7 +39,10 @@ def recognises(listing: Listing) -> bool:
     # Through a mount, reading a file's start fetches all of it. An index beside the files spares that.
     if telling and listing.find(paths.join(paths.parent(telling[0].path), index_store.FOLDER_NAME)):
         return True
-    return any(files.kind_of(listing.head(entry)) for entry in (telling + candidates)[:_SNIFFED])
+    others = (entry for entry in candidates if not listing.folder or not _NOTES_NAME.search(entry.name))
+    return any(
+        files.kind_of(listing.head(entry)) for entry in itertools.islice(itertools.chain(telling, others), _SNIFFED)
+    )
 
 
 def open(
@@ -101,12 +105,12 @@ def _records(
     return Records(listing.storage, entries, index)
 
 
-def _candidates(listing: Listing) -> list[Entry]:
+def _candidates(listing: Listing, other_suffixes: set[str]) -> list[Entry]:
     if len(listing.entries) == 1 and not listing.folder:
         return listing.entries
     depth = _DEPTH if listing.reach == NEAR else listing.reach
     groups = listing.by_suffix(depth)
-    if groups.keys() <= _MEDIA_SUFFIXES:
+    if groups.keys() <= other_suffixes:
         return []
     # A conversion in a subfolder is a dataset of its own. Read as plain records it would lose its masks and names.
     top = {
@@ -114,7 +118,7 @@ def _candidates(listing: Listing) -> list[Entry]:
         *(entry.path for entry in listing.entries),
         *(paths.parent(entry.path) for entry in listing.files(0)),
     }
-    media = {file.path for suffix in groups.keys() & _MEDIA_SUFFIXES for file in groups[suffix]}
+    media = {file.path for suffix in groups.keys() & other_suffixes for file in groups[suffix]}
     return [
         entry
         for entry in listing.files(depth)
@@ -125,7 +129,7 @@ def _candidates(listing: Listing) -> list[Entry]:
 
 def _record_files(listing: Listing) -> list[Entry]:
     """A file counts if it is named alone, has a telling name, or starts as records do."""
-    candidates = _candidates(listing)
+    candidates = _candidates(listing, _MEDIA_SUFFIXES)
     if candidates == listing.entries and len(candidates) == 1:
         return candidates
 

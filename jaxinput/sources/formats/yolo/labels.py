@@ -49,6 +49,9 @@ def folders(listing: Listing, files: Sequence[Entry], *, only_first: bool = Fals
 
     def verdict(folder: str) -> bool | None:
         """None for a folder of blank files."""
+        few = groups[folder] if len(groups[folder]) <= 2 else []  # Such as a README and a list of classes.
+        if few and all(text.decode(listing.head(file)).strip() and not has_lines(listing, file) for file in few):
+            return False
         files = candidates(folder)
         filled = [file for file in files if file.size >= _SHORTEST_LINE]
         sample = [max(filled, key=lambda file: file.size), *spread(filled, _SNIFFED_A_FOLDER)] if filled else []

@@ -172,6 +172,8 @@ def _note_two_readings(listing: Listing, description: Description, name: str, en
 def _listed_images(listing: Listing, file: Entry, bases: list[str]) -> list[Entry]:
     """The images that a list names. Each folder in it is looked for once, and listed once."""
     lines = [pairing.portable(line.strip("\"'")) for line in text.lines(listing.read_text(file.path))]
+    if not lines:
+        raise DataError("This list of images is empty.", file.path)
     folders = list(dict.fromkeys([paths.parent(file.path), *bases]))
     groups: dict[str, list[str]] = {}
     for line in lines:

@@ -1,0 +1,196 @@
+"""A dataset that is disturbed as people do reads as before, or a message names what was disturbed.
+
+Run as `python -m tests.sources.test_disturbed FOLDER SEEDS [LAYOUT...]` to try more cases.
+"""
+
+import logging
+import random
+import re
+import sys
+import unicodedata
+from pathlib import Path, PurePosixPath
+
+import pytest
+
+from jaxinput import ConfigError, DataError, open_source
+from tests.sources import drawn
+from tests.sources.loose_files import picture, voc, write
+
+STRAYS = {
+    "README.md": "# Pets\n",
+    "notes.txt": "Taken in May.\n",
+    "Thumbs.db": b"\0\1",
+    "._oak.jpg": b"\0\5\x16\7",
+    "config.json": '{"epochs": 3}',
+    "results.csv": "epoch,loss\n1,0.5\n",
+    "hyp.yaml": "lr: 0.1\n",
+    "blank.txt": "",
+    "labels.cache": b"\x93NUMPY",
+    "docs/paper.pdf": b"%PDF-1.4",
+}
+TELLING_STRAYS = {"stray.heic": b"ftypheic", "stray.xml": voc(("cup", 1, 1, 9, 9)), "stray.txt": "1 0.5 0.5 0.2 0.2\n"}
+
+
+def _moved(files, old, new):
+    return {
+        new + name[len(old) :] if name == old or name.startswith(f"{old}/") else name: data
+        for name, data in files.items()
+    }
+
+
+def _folders(files):
+    return sorted({str(folder) for name in files for folder in PurePosixPath(name).parents} - {"."})
+
+
+def _respelt(files, rng, spell, names):
+    path = PurePosixPath(rng.choice(names))
+    return _moved(files, str(path), str(path.with_name(spell(path)))), path
+
+
+def _per_image(files):
+    return [name for name in files if PurePosixPath(name).stem in {item.name for item in drawn.ITEMS}] or list(files)
+
+
+# Each takes the files and a generator, and gives the new files and the path that it disturbed.
+def wrap(files, rng):
+    top = "/".join(rng.choices(["export", "My Data (1)", "v2"], k=rng.randint(1, 4)))
+    return {f"{top}/{name}": data for name, data in files.items()}, None
+
+
+def add_stray(files, rng):
+    name = rng.choice(sorted(STRAYS))
+    return files | {f"{rng.choice(['.', *_folders(files)])}/{name}": STRAYS[name]}, None
+
+
+def change_case(files, rng):
+    spell = rng.choice([lambda path: path.stem + path.suffix.upper(), lambda path: path.stem.swapcase() + path.suffix])
+    return _respelt(files, rng, spell, _per_image(files))
+
+
+def decompose(files, rng):
+    names = [name for name in _per_image(files) if not PurePosixPath(name).name.isascii()] or list(files)
+    return _respelt(files, rng, lambda path: unicodedata.normalize("NFD", path.name), names)
+
+
+def escape(files, rng):
+    names = [name for name in files if " " in name] or list(files)
+    return _respelt(files, rng, lambda path: path.name.replace(" ", "%20"), names)
+
+
+def recode(files, rng):
+    texts = [name for name, data in files.items() if isinstance(data, str)]
+    if not texts:
+        return files, None
+    name, encoding = rng.choice(texts), rng.choice(["utf-8-sig", "utf-16", "utf-32", "cp1252"])
+    return files | {name: files[name].replace("\n", rng.choice(["\r\n", "\n"])).encode(encoding)}, None
+
+
+def rename_folder(files, rng):
+    spellings = {"train": ["Train", "training", "train_set"], "val": ["VAL", "valid", "validation"]}
+    names = [name for name in _folders(files) if PurePosixPath(name).name not in drawn.CLASSES]
+    return (
+        _respelt(files, rng, lambda path: rng.choice(spellings.get(path.name, [path.name.upper(), "stuff"])), names)
+        if names
+        else (files, None)
+    )
+
+
+def nest(files, rng):
+    return _respelt_inside(files, rng.choice(_per_image(files)))
+
+
+def _respelt_inside(files, name):
+    path = PurePosixPath(name)
+    return _moved(files, name, str(path.parent / "more" / path.name)), path
+
+
+def rename(files, rng):
+    spell = rng.choice([lambda path: f"{path.stem} (1){path.suffix}", lambda path: f"{path.name}.bak"])
+    return _respelt(files, rng, spell, list(files))
+
+
+def remove(files, rng):
+    name = rng.choice(list(files))
+    return {key: data for key, data in files.items() if key != name}, PurePosixPath(name)
+
+
+def blank(files, rng):
+    # An empty label file is how YOLO writes an image without objects.
+    name = rng.choice([name for name in files if not name.endswith(".txt") or name not in _per_image(files)])
+    return files | {name: b""}, PurePosixPath(name)
+
+
+def add_telling_stray(files, rng):
+    name, data = rng.choice([*TELLING_STRAYS.items(), ("stray.jpg", picture(seed=99))])
+    path = PurePosixPath(rng.choice(_folders(files) or ["."]), name)
+    return files | {str(path): data}, path
+
+
+HARMLESS = (wrap, add_stray, change_case, decompose, escape, recode)
+HARMFUL = (rename_folder, nest, rename, remove, blank, add_telling_stray)
+
+
+def outcome(folder, split):
+    """The contents, or None; and all that was said."""
+    said, handler = [], logging.Handler()
+    handler.emit = lambda record: said.append(record.getMessage())
+    logging.getLogger("jaxinput").addHandler(handler)
+    try:
+        found = drawn.contents(open_source(folder, split=split))
+    except (DataError, ConfigError) as error:
+        found = None
+        said.append(str(error))
+    finally:
+        logging.getLogger("jaxinput").removeHandler(handler)
+    return found, " ".join(said).replace(str(folder), "")
+
+
+def failures(folder, layout, seed):
+    for disturb in HARMLESS + HARMFUL:
+        rng = random.Random(f"{layout} {seed} {disturb.__name__}")
+        files, path = disturb(drawn.LAYOUTS[layout], rng)
+        # Nothing in plain class folders says which images there should be.
+        if layout == "folders" and (disturb is remove or str(path).endswith("stray.jpg")):
+            continue
+        place = write(folder / f"{seed}-{disturb.__name__}", files)
+        for split in drawn.SPLITS:
+            found, said = outcome(place, split)
+            names = (
+                {
+                    path.stem,
+                    *(
+                        PurePosixPath(name).parts[len(path.parts) - 1]
+                        for name in files.keys() - drawn.LAYOUTS[layout].keys()
+                    ),
+                }
+                if path
+                else ()
+            )
+            is_named = disturb in HARMFUL and any(
+                re.search(rf"(?<![a-z]){re.escape(name)}(?![a-z])", said) for name in names
+            )
+            is_named |= disturb is remove and split in path.name and f"has no split {split!r}" in said
+            if found != drawn.expected(split, whole_image=layout.startswith("folders")) and not is_named:
+                yield f"{layout}, seed {seed}, {split}: {disturb.__name__} {path}: {said[:500]}"
+
+
+@pytest.mark.parametrize("layout", drawn.LAYOUTS)
+def test_every_layout_gives_the_dataset_and_uses_every_file_in_silence(tmp_path, layout):
+    folder = write(tmp_path, drawn.LAYOUTS[layout])
+    for split in drawn.SPLITS:
+        assert outcome(folder, split) == (drawn.expected(split, whole_image=layout.startswith("folders")), "")
+        usage = open_source(folder, split=split).file_usage
+        assert usage.used + sum(each.count for each in usage.left) == len(drawn.LAYOUTS[layout])
+    assert "several splits" in outcome(folder, None)[1]
+
+
+@pytest.mark.parametrize("layout", drawn.LAYOUTS)
+def test_a_disturbance_changes_nothing_or_is_named(tmp_path, layout):
+    assert [failure for seed in range(3) for failure in failures(tmp_path, layout, seed)] == []
+
+
+if __name__ == "__main__":
+    for number, name in enumerate(sys.argv[3:] or drawn.LAYOUTS):
+        for trial in range(int(sys.argv[2])):
+            for line in failures(Path(sys.argv[1], str(number)), name, trial):
+                print(line, flush=True)
