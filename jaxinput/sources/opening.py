@@ -69,8 +69,8 @@ def open_source(
             if not expressions.is_unknown_sum(split, error):
                 raise
             return expressions.open_expression(lambda term: open_source(**{**again, "split": term}), str(split))
-        if index_store.is_publishing():
-            snapshot.store(listing, arguments, source)
+        if index_store.is_publishing() and snapshot.store(listing, arguments, source):
+            source = snapshot.reopen(listing, arguments) or source
     source.other_splits = {
         name: functools.partial(open_source, **{**again, **changes}) for name, changes in listing.other_splits.items()
     }

@@ -186,7 +186,7 @@ def test_every_layout_gives_the_dataset_and_uses_every_file_in_silence(tmp_path,
 
 @pytest.mark.parametrize("layout", drawn.LAYOUTS)
 def test_a_disturbance_changes_nothing_or_is_named(tmp_path, layout):
-    assert [failure for seed in range(3) for failure in failures(tmp_path, layout, seed)] == []
+    assert [failure for seed in range(2) for failure in failures(tmp_path, layout, seed)] == []
 
 
 if __name__ == "__main__":

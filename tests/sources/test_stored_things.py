@@ -150,3 +150,14 @@ def test_a_stored_index_is_matched_without_reading_the_start_of_a_shard(tmp_path
     starts, read_range = [], Storage.read_range
     monkeypatch.setattr(Storage, "read_range", lambda self, *place: starts.append(place[1]) or read_range(self, *place))
     assert len(open_source(mounted / named)) == 6 and starts and 0 not in starts
+
+
+def test_a_coco_file_opens_in_a_bucket_that_cannot_be_listed(cloud, tmp_path):  # noqa: F811
+    for name in drawn.LAYOUTS["coco"]:
+        upload(cloud, write(tmp_path, drawn.LAYOUTS["coco"]) / name, f"set/{name}")
+    cloud.rule = lambda request: 403 if request.listing else None
+    for images in (None, "gs://bucket/set/val2017"):
+        path = "gs://bucket/set/annotations/instances_val2017.json"
+        source = open_source(path, images=images, storage_options=cloud.options)
+        assert drawn.contents(source) == drawn.expected("val", whole_image=False)
+        assert list(source.notes) == ["listing_refused"]

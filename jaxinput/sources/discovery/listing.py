@@ -174,6 +174,8 @@ class Listing:
         """Reads and claims a file that describes the dataset, and notes it if its encoding must be guessed."""
         data = self.storage.read(path, limit=limit)
         self.describe([path])
+        if not data.strip():
+            self.note("empty_annotations", f"{self.relative(path)} is empty. Check that writing or copying finished.")
         if self.encoding or not text.is_legacy(data):
             return text.decode(data, self.encoding or "")
         code_page = text.guess([data])

@@ -18,7 +18,7 @@ ALL = "all"
 
 _MOST_LISTS = 32
 _LIST_SUFFIXES = (".txt", ".csv", ".lst", ".list")
-_FILE_SUFFIX = re.compile(r"\.(?![0-9]+$)[A-Za-z0-9]{2,4}$")
+_FILE_SUFFIX = re.compile(r"\.[A-Za-z][A-Za-z0-9]{2,3}$")
 
 
 def choose(parts: Mapping[str, T], split: str | None, where: str) -> T:

@@ -36,14 +36,14 @@ _SOURCES = {
 }
 
 
-def store(listing: Listing, arguments: Any, source: Source) -> None:
-    """Stores a snapshot of `source` if it is of a kind and a size that needs one."""
+def store(listing: Listing, arguments: Any, source: Source) -> bool:
+    """Stores a snapshot of `source` if it is of a kind and a size that needs one, and says whether it did."""
     path = _path(listing, arguments)
     if path is None or not isinstance(source, ImageFiles) or _SOURCES.get(type(source).__name__) is not type(source):
-        return
+        return False
     files = [entry for entries in listing.listed.values() for entry in entries if not entry.is_dir]
     if len(files) < LEAST_FILES or source.remote or listing.refused:
-        return
+        return False
     origins = [origin and paths.join(source.root, origin) for origin in source.index.texts("origins")]
     columns = {**source.index.columns, **source.files.columns, "measured_sizes": source.image_sizes()}
     columns["label_versions"] = np.array([version_of(origin) if origin else 0 for origin in origins], np.int64)
@@ -60,7 +60,7 @@ def store(listing: Listing, arguments: Any, source: Source) -> None:
     columns["watched_versions"] = np.array(list(map(_file_version, watched)), np.int64)
     if names != list(map(_names_now, folders)):
         logger.warning("%s changed while it was indexed. Run `jaxinput index` again.", listing.name)
-        return
+        return False
     classes = source.classes
     facts = {
         "source": type(source).__name__,
@@ -78,6 +78,7 @@ def store(listing: Listing, arguments: Any, source: Source) -> None:
         "used": source.index.metadata["used"],
     }
     index_store.store(listing.storage, path, index_file.serialise(columns, facts, ""))
+    return True
 
 
 def reopen(listing: Listing, arguments: Any) -> Source | None:

@@ -25,7 +25,7 @@ _SNIFFED = 16
 _ARRAY_RECORD_NAME = re.compile(r"\.array_?record", re.I)
 _MEDIA_SUFFIXES = {*image_files.SUFFIXES, ".xml", ".wav", ".flac", ".mp4", ".avi", ".partial", ".gstmp", ".tmp"}
 _NOTES_NAME = re.compile(r"(^(README|LICENSE|_SUCCESS)|\.(pbtxt|txt|json|csv|md|ya?ml|idx|index|config|py|sh))$", re.I)
-_SHARD = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)(.*)")
+_SHARD = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)(.*)", re.I)
 _NO_RECORDS = Reason("unread_data", "Files that hold no records", "If they should, copy or write them again.")
 _BESIDE_RECORDS = Reason("other_files", "Notes and tables beside the records")
 
@@ -168,14 +168,16 @@ def _in_split(listing: Listing, entries: list[Entry], split: str | None) -> list
 def _check_shards(entries: Sequence[Entry], listing: Listing) -> None:
     """Shards' names say how many there are. Naming a few is a choice; a gap in a folder is not."""
     sets = collections.defaultdict(set)
+    spellings: dict[str, tuple[str, str, str]] = {}
     for entry in entries:
         if match := _SHARD.fullmatch(entry.path):
-            sets[match[1], match[3], match[4]].add(int(match[2]))
+            parts = match[1], match[3], match[4]
+            sets[spellings.setdefault("/".join(parts).lower(), parts)].add(int(match[2]))
     for (stem, total, suffix), present in sets.items():
         if len(present) < int(total):
             missing = next(number for number in range(len(present) + 1) if number not in present)
-            name = f"{stem}-{missing:0{len(total)}}-of-{total}{suffix}"
-            problem = f"only {len(present)} of {int(total)} shards, without {name}"
+            name, other = (f"{stem}-{n:0{len(total)}}-of-{total}{suffix}" for n in (missing, min(present)))
+            problem = f"only {len(present)} of {int(total)} shards, without {name} beside {paths.basename(other)}"
             if listing.folder:
                 raise DataError(f"There are {problem}. Finish the copy, or name the files by a pattern.", listing.name)
             if len(entries) > 1:

@@ -8,8 +8,8 @@ import numpy as np
 from jaxinput.errors import DataError
 from jaxinput.source import Source
 from jaxinput.sources import orientation, paths
-from jaxinput.sources.discovery import class_lists, classes, pairing, splits
-from jaxinput.sources.discovery.listing import Listing, PathLike, Reason, some
+from jaxinput.sources.discovery import class_lists, classes, image_files, pairing, splits
+from jaxinput.sources.discovery.listing import ANY_DEPTH, Listing, PathLike, Reason, some
 from jaxinput.sources.formats.voc import layout, voc_xml
 from jaxinput.sources.image_sources import AnnotatedImages
 from jaxinput.sources.indexing import index_store, table
@@ -25,11 +25,17 @@ _BARE_IMAGES = Reason(
     "Images without an XML file",
     "To train on one as background, give it an XML file without objects.",
 )
+_IMAGES_A_FILE = 4
 _MISSED = "read only the first box of an object, and did not apply CVAT's rotations"
 
 
 def recognises(listing: Listing) -> bool:
-    return bool(layout.annotation_files(listing))
+    """Not for many images with a few stray XML files that belong to none of them."""
+    files = layout.annotation_files(listing)
+    if not files or _IMAGES_A_FILE * len(files) >= image_files.count_named(listing, ANY_DEPTH):
+        return bool(files)
+    pictures = listing.with_suffix(*image_files.SUFFIXES, depth=ANY_DEPTH)
+    return not set(map(image_files.stem_key, files)).isdisjoint(map(image_files.stem_key, pictures))
 
 
 def open(
