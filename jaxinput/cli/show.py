@@ -19,7 +19,7 @@ def _rows(context: click.Context, parameter: click.Parameter, text: str | None) 
 
 
 @click.command("show")
-@config_options(required=True)
+@config_options()
 @data_options(required=False)
 @click.option("--out", default="report.html", show_default=True, metavar="FILE", help="A .html page or a .png sheet.")
 @click.option(
@@ -32,7 +32,7 @@ def _rows(context: click.Context, parameter: click.Parameter, text: str | None) 
 @click.option("--columns", type=click.IntRange(1), help="Of the contact sheet.")
 @click.option("--width", type=click.IntRange(1), default=1600, show_default=True, help="Of the contact sheet.")
 def command(
-    config: ConfigChoice,
+    config: ConfigChoice | None,
     data: Data | None,
     out: str,
     steps: tuple[int, ...],
@@ -45,16 +45,23 @@ def command(
     """Draw batches as the model gets them, and tell whether the anchors fit.
 
     CONFIG is a preset or a YAML file. To see a step of your own run, give its batch size and its seed.
+    Without it, the records of --data are drawn as they are stored.
     """
+    from jaxinput.viewing.anchor_fit import NORMAL
     from jaxinput.viewing.show import checked_path, show  # It imports JAX, which `--help` need not wait for.
 
     path = checked_path(out)
     given = {name: value for name, value in options.items() if value is not None}
+    if config is None:
+        if data is None or given or batch_size or any(steps):
+            raise click.UsageError("Give a CONFIG, or just --data and --rows to see the records themselves.")
+        show(data.open(), rows=rows).save(path, columns=columns, width=width)
+        return click.echo(f"Wrote {path}.")
     loader = dataclasses.replace(config, overrides=config.overrides | given).loader(data, batch_size)
     report = show(loader, steps, rows=rows)
     report.save(path, columns=columns, width=width)
     if path.suffix.lower() != ".png" and (fit := report.anchor_fit):
-        click.echo(f"{fit.verdict} {fit.evidence}")
+        click.echo(f"{fit.verdict} {fit.evidence} {NORMAL}")
         for suggestion in fit.suggestions:
             click.echo(f"  {suggestion.matched_share:.0%} with {suggestion.flags}")
     click.echo(f"Wrote {path}, with a global batch size of {loader.global_batch_size}.")

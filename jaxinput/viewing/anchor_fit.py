@@ -17,7 +17,8 @@ from jaxinput.viewing.suggestions import best_settings
 SAMPLE_SIZE = 1000
 #: Proposal networks ask for 0.7 and let most boxes claim their best anchor, so the verdict asks no more than this.
 VERDICT_IOU = 0.5
-_GOOD, _POOR = 0.85, 0.4
+_GOOD, _POOR = 0.5, 0.3
+NORMAL = "On COCO, the published detectors reach 53% to 85% at 0.5."
 _LEAST_GAIN = 0.03
 _SIZE_EDGES = (8, 16, 32, 64, 128, 256, 512)
 _CHUNK = 1 << 14

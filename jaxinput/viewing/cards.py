@@ -8,16 +8,15 @@ import numpy as np
 from PIL import Image
 
 from jaxinput.errors import ConfigError
-from jaxinput.loading.loader import Loader
 from jaxinput.ops.mask_crops import BORDER
 from jaxinput.transforms.base import Transform
 from jaxinput.transforms.default_boxes import TargetsAsBoxes
 from jaxinput.viewing import overlays, pictures
-from jaxinput.viewing.labellers import Canvas, Labeller, Matches, class_names, name_of
+from jaxinput.viewing.labellers import Canvas, Labeller, Matches, name_of
 from jaxinput.viewing.pictures import Tag, colour
-from jaxinput.viewing.rows import Fields, built_rows
+from jaxinput.viewing.rows import Fields
 
-_LONGEST_SIDE = 800
+LONGEST_SIDE = 800
 _MASK_OPACITY = 115
 
 
@@ -53,27 +52,7 @@ class Card:
     tags: Sequence[Tag] = ()
 
 
-class Shown(NamedTuple):
-    step: int
-    rows: range
-    cards: list[Card]
-
-
-def shown_batch(loader: Loader, step: int, rows: range) -> Shown:
-    steps = loader.recipe.transforms(loader.mode)
-    names, cards = class_names(loader.source, steps), []
-    for row, fields in zip(rows, built_rows(loader, step, rows), strict=True):
-        if not fields["valid"]:
-            blank = Image.new("RGB", (4, 4), "#2a2e37")
-            cards.append(Card(title=f"row {row}", detail="padding", canvas=(4, 4), picture=blank))
-            continue
-        index = int(fields["index"])
-        card = _card(f"row {row} · id {loader.source.id_at(index)}", fields, steps, names)
-        cards.append(dataclasses.replace(card, where=loader.source.locate(index)))
-    return Shown(step, rows, cards)
-
-
-def _card(title: str, fields: Fields, steps: Sequence[Transform], names: Mapping[int, str]) -> Card:
+def card_of(title: str, fields: Fields, steps: Sequence[Transform], names: Mapping[int, str]) -> Card:
     tags: list[Tag] = []
     if "images" in fields:
         picture = pictures.photograph(fields["images"], steps)
@@ -84,8 +63,8 @@ def _card(title: str, fields: Fields, steps: Sequence[Transform], names: Mapping
     else:
         raise ConfigError(f"There is no image, video or spectrogram to draw. The batch has: {', '.join(fields)}.")
     canvas = picture.height, picture.width
-    picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-    card = Card(title=title, detail=_labels(fields, names), canvas=canvas, picture=picture, tags=tags)
+    picture.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
+    card = Card(title=title, detail=labels_of(fields, names), canvas=canvas, picture=picture, tags=tags)
     if "images" not in fields:
         return card
     card = _with_instances(card, fields, steps, names)
@@ -175,7 +154,7 @@ def _masks(fields: Fields, instances: Marks, card: Card) -> Image.Image | None:
     return overlay.resize(card.picture.size, Image.Resampling.NEAREST)
 
 
-def _labels(fields: Fields, names: Mapping[int, str]) -> str:
+def labels_of(fields: Fields, names: Mapping[int, str]) -> str:
     weights = fields.get("soft_labels", fields.get("labels"))
     if weights is None or weights.ndim > 1:
         return ""

@@ -2,49 +2,50 @@
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import resources
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from jaxinput.loading.loader import Loader
-from jaxinput.viewing.anchor_fit import AnchorFit
-from jaxinput.viewing.cards import Card, Marks, Shown
+from jaxinput.viewing.anchor_fit import NORMAL, AnchorFit
+from jaxinput.viewing.cards import Card, Marks
 from jaxinput.viewing.charts import fit_section
 from jaxinput.viewing.markup import Markup, tag
 from jaxinput.viewing.pictures import colour, legible
+from jaxinput.viewing.subjects import Shown
 
 _CARD_WIDTH = 300
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
-def document(loader: Loader, content: str) -> str:
+class Heading(NamedTuple):
+    title: str
+    facts: Mapping[str, object]
+    transforms: Sequence[str] = ()
+
+
+def document(heading: Heading, content: str) -> str:
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
         tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", f"{_title(loader)} · jaxinput"),
+        tag("title", f"{heading.title} · jaxinput"),
     )
     return f"<!doctype html>\n{tag('html', head, tag('body', Markup(content), class_='jaxinput-page'), lang='en')}\n"
 
 
-def body(loader: Loader, batches: Sequence[Shown], fit: AnchorFit | None) -> Markup:
+def body(heading: Heading, batches: Sequence[Shown], fit: AnchorFit | None) -> Markup:
     """Its styles reach nothing outside it, so it can sit in a notebook."""
-    facts = {
-        "records": f"{len(loader.source):,}",
-        "mode": loader.mode,
-        "global batch": f"{loader.global_batch_size:,}",
-        "seed": loader.builder.plan.seed,
-    }
     header = tag(
         "header",
         tag("p", "jaxinput show", class_="brand"),
-        tag("h1", _title(loader)),
-        tag("dl", (tag("div", tag("dt", name), tag("dd", value)) for name, value in facts.items())),
-        tag("ol", (tag("li", step.name) for step in loader.recipe.transforms(loader.mode)), class_="steps"),
-        fit and tag("p", tag("strong", fit.verdict), " ", fit.evidence, class_=f"verdict {fit.grade}"),
+        tag("h1", heading.title),
+        tag("dl", (tag("div", tag("dt", name), tag("dd", value)) for name, value in heading.facts.items())),
+        tag("ol", (tag("li", name) for name in heading.transforms), class_="steps"),
+        fit and tag("p", tag("strong", fit.verdict), " ", fit.evidence, " ", NORMAL, class_=f"verdict {fit.grade}"),
     )
     return tag(
         "div",
@@ -53,16 +54,11 @@ def body(loader: Loader, batches: Sequence[Shown], fit: AnchorFit | None) -> Mar
         tag(
             "div",
             _switches([card for batch in batches for card in batch.cards]),
-            (_batch(batch, loader.global_batch_size) for batch in batches),
+            map(_batch, batches),
         ),
         fit and fit_section(fit),
         class_="jaxinput",
     )
-
-
-def _title(loader: Loader) -> str:
-    name = type(loader.recipe).__name__
-    return "A list of transforms" if name == "PlainList" else name
 
 
 def _switches(cards: Sequence[Card]) -> Markup | None:
@@ -73,20 +69,21 @@ def _switches(cards: Sequence[Card]) -> Markup | None:
         "anchors": ("Matched anchors", any(len(card.anchors.boxes) for card in cards)),
         "targets": ("Decoded targets", any(len(card.targets.boxes) for card in cards)),
     }
+    first = ["boxes"] if layers["boxes"][1] else layers
     switches = [
-        tag("label", tag("input", type="checkbox", checked="", value=key), text)
+        tag("label", tag("input", type="checkbox", checked="" if key in first else None, value=key), text)
         for key, (text, present) in layers.items()
         if present
     ]
     return tag("div", switches, class_="switches") if switches else None
 
 
-def _batch(batch: Shown, size: int) -> Markup:
-    rows = batch.rows
+def _batch(batch: Shown) -> Markup:
+    rows, size = batch.rows, batch.size
     which = f"All {size} rows" if len(rows) == size else f"{len(rows)} of {size:,} rows, from {rows[0]} to {rows[-1]}"
     return tag(
         "section",
-        tag("h2", f"Step {batch.step:,}", tag("small", f"{which}. Click one to enlarge it.")),
+        tag("h2", batch.title, tag("small", f"{which}. Click one to enlarge it.")),
         tag("div", map(_figure, batch.cards), class_="cards"),
     )
 

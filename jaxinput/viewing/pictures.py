@@ -1,7 +1,7 @@
 """What the model takes in, turned back into something to look at."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from jaxinput.transforms.audio import ToSpectrogram
 from jaxinput.transforms.base import Transform
 from jaxinput.transforms.values import Normalize
 from jaxinput.transforms.video import NormalizeVideo
+from jaxinput.transforms.views import Views
 
 #: Light enough for black text, and apart from the colours that photographs are full of.
 PALETTE = (
@@ -68,6 +69,20 @@ def film(values: np.ndarray, steps: Sequence[Transform]) -> tuple[Image.Image, l
     """Up to 16 evenly spaced frames of a [T, H, W, C] clip, in reading order."""
     chosen = np.linspace(0, len(values) - 1, min(len(values), _MOST_FRAMES)).round().astype(int)
     return _grid(list(_pixels(values[chosen], steps)), list(map(str, chosen)), math.ceil(math.sqrt(len(chosen))))
+
+
+def views(row: Mapping[str, np.ndarray], steps: Sequence[Transform]) -> Image.Image:
+    """The views in `images` side by side, and those of each other `Views` below them, at their own sizes."""
+    lists = {"images": [steps] * len(row["images"])} | {e.key: e.views for e in steps if isinstance(e, Views)}
+    grids, width = [], min(len(row["images"]), 4) * (row["images"].shape[2] + _GAP)
+    for key in (key for key in lists if key in row):
+        panels = [_pixels(view, own) for view, own in zip(row[key], lists[key], strict=True)]
+        grids.append(_grid(panels, [""] * len(panels), max(width // (panels[0].shape[1] + _GAP), 1))[0])
+    tops = np.cumsum([0, *(grid.height + _GAP for grid in grids)]).tolist()
+    picture = Image.new("RGB", (max(grid.width for grid in grids), tops[-1] - _GAP), _GROUND)
+    for grid, top in zip(grids, tops, strict=False):
+        picture.paste(grid, (0, top))
+    return picture
 
 
 def spectrogram(values: np.ndarray, steps: Sequence[Transform]) -> tuple[Image.Image, list[Tag]]:

@@ -49,3 +49,9 @@ def test_a_mistake_gets_one_message_and_writes_nothing(data, tmp_path, monkeypat
     result = run("retinanet", "--data", data, *options.split())
     assert result.exit_code and message in result.stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_without_a_config_the_records_are_drawn(data, tmp_path):
+    assert run("--data", data, "--rows", "3:5", "--out", tmp_path / "a.html").exit_code == 0
+    assert "2 of 12 rows, from 3 to 4" in (tmp_path / "a.html").read_text(encoding="utf-8")
+    assert "Give a CONFIG" in run("--data", data, "--step", 3, "--out", tmp_path / "b.html").stderr

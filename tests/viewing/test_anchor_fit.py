@@ -99,3 +99,9 @@ def test_there_is_no_fit_without_anchors_or_without_boxes(shapes):
     assert measure_fit(Loader(shapes, DETECTORS[0], global_batch_size=8, mode="predict")) is None
     empty = [{"image": np.zeros((9, 9, 3), np.uint8), "boxes": [], "classes": []}]
     assert "Do the anchors fit" not in jaxinput.show(Loader(empty, DETECTORS[0], global_batch_size=8)).html()
+
+
+def test_a_published_detector_fits_coco_and_the_page_says_what_is_normal(coco):
+    report = jaxinput.show(jaxinput.load("efficientdet_d0", data=coco, global_batch_size=8), rows=range(1))
+    assert (report.anchor_fit.grade, round(report.anchor_fit.matched_share, 2)) == ("good", 0.59)
+    assert "published detectors reach 53% to 85%" in report.html()

@@ -126,7 +126,7 @@ def test_what_cannot_be_shown_is_refused(shapes, tmp_path):
         (lambda: jaxinput.show(loader, 5), "has the steps 0 to 4"),
         (lambda: jaxinput.show(loader, -1), "step=-1 is not valid"),
         (lambda: jaxinput.show(loader, rows=range(8, 16)), "rows 0 to 7"),
-        (lambda: jaxinput.show({"images": None}), "takes a Loader"),
+        (lambda: jaxinput.show({"images": None}), "no images, videos or spectrograms"),
         (lambda: jaxinput.show(loader).save(tmp_path / "notes.txt"), "ends in .html or .png"),
         (lambda: jaxinput.show(loader).sheet(columns=100), "do not suit a width"),
         (lambda: jaxinput.show(Loader([{"label": 1}], [], global_batch_size=8)), "no image, video or spectrogram"),
