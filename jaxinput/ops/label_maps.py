@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxinput.ops.deferred import Deferred, Expander, widening
-from jaxinput.ops.jit import kernel
+from jaxinput.ops.jit import kernel, small_kernel
 from jaxinput.ops.maps import DeferredMap
 
 
@@ -35,30 +35,47 @@ def strided(values: Any, step: int) -> np.ndarray:
 
 def largest_share(labels: np.ndarray, ignored: Any) -> float:
     """Of the commonest label among those that are not `ignored`; 1 if there are none."""
-    if not len(counted := labels[labels != ignored]):
-        return 1.0
-    counts = np.bincount(counted) if counted.dtype == np.uint8 else np.unique(counted, return_counts=True)[1]
-    return float(counts.max() / len(counted))
+    if labels.dtype == np.uint8:
+        return _largest_share(labels, -1 if ignored is None else int(ignored))
+    counts = np.unique(labels[labels != ignored], return_counts=True)[1]
+    return float(counts.max() / counts.sum()) if len(counts) else 1.0
+
+
+def runs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The value and the length of each run of equal values, row by row."""
+    flat = values.reshape(-1)
+    starts = np.append(0, np.flatnonzero(flat[1:] != flat[:-1]) + 1)
+    return flat[starts], np.diff(starts, append=len(flat))
+
+
+@kernel
+def filled(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The inverse of `runs`, flat. `np.repeat` copies one element at a time."""
+    out, start = np.empty(lengths.sum(), values.dtype), 0
+    for n in range(len(values)):
+        run, value = out[start : start + lengths[n]], values[n]
+        for x in range(len(run)):
+            run[x] = value
+        start += lengths[n]
+    return out
 
 
 def numbered(values: np.ndarray, ids: np.ndarray, dtype: Any) -> tuple[np.ndarray, np.ndarray]:
     """Each pixel's place in the distinct `ids`, from 1, or 0 if it is none of them; and the pixels at each number."""
-    order, out = np.argsort(ids), np.empty(values.shape, dtype)
-    flat = np.require(values, None, ["C", "W"]).reshape(-1)
-    return out, _number(flat, ids[order].astype(np.int64), order + 1, out.reshape(-1))
+    (found, lengths), order = runs(values), np.argsort(ids)
+    places = np.searchsorted(ids[order], found.astype(np.int64))
+    numbers = np.append(order + 1, 0)[places] * (np.append(ids[order], 0)[places] == found)
+    areas = np.bincount(numbers, lengths, len(ids) + 1).astype(np.int64)
+    return filled(numbers.astype(dtype), lengths).reshape(values.shape), areas
 
 
-@kernel
-def _number(values: np.ndarray, ids: np.ndarray, numbers: np.ndarray, out: np.ndarray) -> np.ndarray:
-    """Neighbours are mostly equal, so each run is looked up once."""
-    areas, start = np.zeros(len(ids) + 1, np.int64), 0
-    while start < len(values):
-        value, stop = values[start], start + 1
-        while stop < len(values) and values[stop] == value:
-            stop += 1
-        at = np.searchsorted(ids, np.int64(value))
-        number = numbers[at] if at < len(ids) and ids[at] == value else 0
-        out[start:stop] = number
-        areas[number] += stop - start
-        start = stop
-    return areas
+@small_kernel
+def _largest_share(labels: np.ndarray, ignored: int) -> float:
+    counts = np.zeros((4, 256), np.int32)  # Four tables, so that equal neighbours do not wait for each other.
+    for y in range(labels.shape[0]):
+        for x in range(labels.shape[1]):
+            counts[x & 3, labels[y, x]] += 1
+    totals = counts[0] + counts[1] + counts[2] + counts[3]
+    if 0 <= ignored < 256:
+        totals[ignored] = 0
+    return totals.max() / totals.sum() if totals.any() else 1.0

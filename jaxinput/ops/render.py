@@ -249,10 +249,12 @@ def _blend_columns(
 
 @inner_kernel
 def _clip(line: np.ndarray, tone: np.ndarray) -> None:
-    for c in range(3):
-        low, high = tone[1, c], np.float32(255) * tone[0, c] + tone[1, c]
-        for x in range(c, len(line), 3):
-            line[x] = low if line[x] < low else high if line[x] > high else line[x]
+    lows, top = (tone[1, 0], tone[1, 1], tone[1, 2]), np.float32(255)
+    highs = top * tone[0, 0] + lows[0], top * tone[0, 1] + lows[1], top * tone[0, 2] + lows[2]
+    for x in range(len(line) // 3):
+        for c in range(3):
+            value = lows[c] if line[3 * x + c] < lows[c] else line[3 * x + c]
+            line[3 * x + c] = highs[c] if value > highs[c] else value
 
 
 @kernel

@@ -10,7 +10,7 @@ import numpy as np
 from jaxinput import counters, fields
 from jaxinput.errors import DataError
 from jaxinput.example import Example, geometry_of, noted, require
-from jaxinput.ops.label_maps import Int32Map
+from jaxinput.ops.label_maps import Int32Map, filled, runs
 from jaxinput.ops.masks import DeferredMasks
 from jaxinput.settings import Count, Positive
 from jaxinput.source import Source
@@ -51,24 +51,25 @@ class CleanLabelMap(Map):
 
     def map(self, example: Example) -> Example:
         if "label_map" in example or "masks" not in example:
-            stored = np.asarray(map_of(example, "label_map", fields.LabelMap(fill=0), "Semantic segmentation"))
-            stored, ignored = stored.view(np.uint8) if stored.dtype == bool else stored, np.zeros(stored.shape, bool)
-            for value in self.ignored_labels:
-                ignored |= stored == value
+            labels = self._cleaned(np.asarray(map_of(example, "label_map", fields.LabelMap(fill=0), "Segmentation")))
         else:
-            stored, ignored = _painted(example)
-        first = int(self.reduce_zero_label)
-        if first:
-            ignored |= stored == 0
-        bad = (stored < 0) | (stored >= first + (self.num_classes or 2**31 - 2)) | (stored == first + self.ignore_value)
-        if (bad := bad & ~ignored).any():
-            raise DataError(self._complaint(int(stored[bad][0])))
-        labels = stored.astype(np.uint8 if (self.num_classes or 257) <= 256 > self.ignore_value >= 0 else np.int32)
-        if first:
-            np.subtract(labels, 1, out=labels)
-        np.copyto(labels, self.ignore_value, where=ignored)
+            painted, ignored = _painted(example)
+            np.copyto(labels := self._cleaned(painted), self.ignore_value, where=ignored)
         kinds = {**geometry_of(example).kinds, "label_map": fields.LabelMap(fill=self.ignore_value)}
         return {**noted(example, kinds=kinds), "label_map": labels}
+
+    def _cleaned(self, stored: np.ndarray) -> np.ndarray:
+        """Neighbours are mostly equal, so each run is looked at once."""
+        (values, lengths), first = runs(stored), int(self.reduce_zero_label)
+        ignored = np.zeros(len(values), bool)
+        for value in (*self.ignored_labels, *[0] * first):
+            ignored |= values == value
+        bad = (values < 0) | (values >= first + (self.num_classes or 2**31 - 2)) | (values == first + self.ignore_value)
+        if (bad := bad & ~ignored).any():
+            raise DataError(self._complaint(int(values[bad][0])))
+        dtype = np.uint8 if (self.num_classes or 257) <= 256 and 0 <= self.ignore_value < 256 else np.int32
+        labels = np.where(ignored, self.ignore_value, values.astype(np.int64) - first).astype(dtype)
+        return filled(labels, lengths).reshape(stored.shape)
 
     def _complaint(self, value: int) -> str:
         last = (self.num_classes or 2**31 - 2) - 1 + self.reduce_zero_label
