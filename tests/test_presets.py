@@ -9,12 +9,14 @@ import jaxinput
 from jaxinput import recipes
 from jaxinput.config import resolve
 from jaxinput.config_files import presets
+from tests.parity.drawn_objects import with_points
 from tests.promises import check_promises
 from tests.release.pins import with_text_and_depth
 
 #: A preset of each recipe also runs in worker processes, which take seconds to start.
 WITH_WORKERS = {"efficientdet_d0", "retinanet_weights", "ssd_tpu", "mask_rcnn_short_long"}
 WITH_WORKERS |= {"classification_any_size", "video_clips", "gansynth_low_res", "panoptic", "clip", "dino"}
+WITH_WORKERS |= {"yolo_pose"}
 
 
 def data_for(recipe, shapes):
@@ -27,7 +29,7 @@ def data_for(recipe, shapes):
         return [{"video": rng.integers(0, 256, (4, 128, 171, 3), np.uint8), "label": label} for label in range(5)]
     if isinstance(recipe, recipes.Spectrogram):
         return [{"audio": rng.uniform(-1, 1, 64_000), "sample_rate": 16_000, "label": 60} for _ in range(5)]
-    return shapes
+    return with_points(shapes) if {"keypoints", "quads"} & set(recipe.keep) else shapes
 
 
 @pytest.mark.parametrize("name", presets())

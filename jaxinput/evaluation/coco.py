@@ -85,7 +85,8 @@ class CocoEvaluator:
                 original = way.boxes(boxes[row]) if originals is None else originals[row]
             kept, detections = self._detections(int(index[row]), original, scores[row], classes[row])
             for at, detection in zip(kept, detections, strict=True) if masks is not None else ():
-                pasted = paste_warped_mask(masks[row, at], boxes[row, at] * way.unit, original[at], way.warp)
+                on_canvas = way.form.boxes_to_pixels(boxes[row, at])
+                pasted = paste_warped_mask(masks[row, at], on_canvas, original[at], way.warp)
                 detection["segmentation"] = _rle(pasted)
             self._mine[int(index[row])] = detections
         self._added.update(index[rows].tolist())

@@ -222,8 +222,8 @@ class Loader(grain.IterDataset[Batch]):
 
         Args:
             batch: As the loader gave it.
-            boxes: [B, ..., 4], as the batch holds them or `decode_boxes` gives them.
-            points: [B, ..., 2] as (y, x) in pixels, or [B, ..., 3] with a last column that stays.
+            boxes: [B, ..., 4], as the batch holds them or `decode_boxes` gives them. They keep their `box_format`.
+            points: [B, ..., 2] as the batch holds them, or [B, ..., 3] with a last column that stays.
             field: The key whose flip pairs `points` have, to swap those back after a mirror.
             step: That of a training batch, unless it is one of the last 64.
         """

@@ -14,10 +14,12 @@ from jaxinput.errors import ConfigError
 from jaxinput.example import geometry_of, shape_of
 from jaxinput.fields import STANDARD, Kind, Points
 from jaxinput.loading.builder import Builder
+from jaxinput.ops.box_formats import BoxFormat
 from jaxinput.ops.warp import Warp, boxes_back, points_back
 from jaxinput.parallel import parallel_map
 from jaxinput.recipes.base import MODES
 from jaxinput.transforms.base import Batch
+from jaxinput.transforms.box_formats import format_of
 from jaxinput.transforms.tracing import CLASSES, traced
 
 
@@ -25,16 +27,19 @@ class WayBack(NamedTuple):
     """What one row's transforms did."""
 
     warp: Warp
-    #: The pixels of the canvas that one unit of a box's four numbers stands for.
-    unit: tuple[int, ...]
+    #: That of the batch's boxes and points.
+    form: BoxFormat
     kinds: Mapping[str, Kind]
     #: The user's transform that has changed classes, if one has.
     renumbered_by: str | None
 
     def boxes(self, boxes: np.ndarray) -> np.ndarray:
-        return boxes_back(self.warp, boxes * self.unit)
+        """From the batch's form to (ymin, xmin, ymax, xmax) in the original's pixels."""
+        return boxes_back(self.warp, self.form.boxes_to_pixels(boxes))
 
     def points(self, points: np.ndarray, field: str | None) -> np.ndarray:
+        """Likewise, to (y, x)."""
+        points = self.form.points_to_pixels(points)
         points = np.concatenate([points_back(self.warp, points[..., :2]), points[..., 2:]], axis=-1)
         if field is None:
             return points
@@ -46,8 +51,8 @@ class WayBack(NamedTuple):
 
 def ways_back(builder: Builder, places: Iterable[tuple[int, int, int]]) -> list[WayBack]:
     """For each (record, step, row)."""
-    lists = (builder.recipe.transforms(mode) for mode in MODES)
-    fractional = any(each.fractional_boxes for transforms in lists for each in transforms)
+    # Predictions have the form of the labelled modes' boxes, also where this mode has none.
+    every_step = [each for mode in (builder.options.mode, *MODES) for each in builder.recipe.transforms(mode)]
     list_of = functools.cache(lambda variant: traced(builder.transforms_of(variant)))
 
     def way_back(place: tuple[int, int, int]) -> WayBack:
@@ -68,7 +73,7 @@ def ways_back(builder: Builder, places: Iterable[tuple[int, int, int]]) -> list[
             height, width = shape_of(example["image"])[:2] if "image" in example else shape_of(example["video"])[1:3]
             warp = Warp((height, width))
         renumbered_by = next((name for name, _ in geometry.unexplained), None)
-        return WayBack(warp, warp.output_size * 2 if fractional else (1,), geometry.kinds, renumbered_by)
+        return WayBack(warp, format_of(every_step, example, warp.output_size), geometry.kinds, renumbered_by)
 
     return list(parallel_map(way_back, places, remote=builder.source.remote))
 
@@ -98,10 +103,11 @@ def to_original(
     else:
         places = [(records[at], *builder.plan.place_of(records[at])) for at in valid]
     for at, way in zip(valid, ways_back(builder, places), strict=True):
+        in_pixels = BoxFormat(way.form.order)
         if boxes is not None:
-            boxes[at] = way.boxes(boxes[at])
+            boxes[at] = in_pixels.boxes_from_pixels(way.boxes(boxes[at]))
         if points is not None:
-            points[at] = way.points(points[at], field)
+            points[at] = in_pixels.points_from_pixels(way.points(points[at], field))
     given = [each.reshape(*leading, *each.shape[1:]).astype(np.float32) for each in (boxes, points) if each is not None]
     return given[0] if len(given) == 1 else tuple(given)
 

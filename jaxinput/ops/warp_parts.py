@@ -96,6 +96,16 @@ class Crop(Part):
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
+class CentreKeepingCrop(Crop):
+    """A crop that also drops the boxes whose centres lie outside it."""
+
+    def boxes(self, boxes: np.ndarray) -> Moved:
+        cut, kept = Crop.boxes(self, boxes)
+        centres = (boxes[:, :2] + boxes[:, 2:]) / 2 - self.corner
+        return cut, np.intersect1d(kept, np.flatnonzero(((centres > 0) & (centres < self.window)).all(axis=1)))  # type: ignore[arg-type]
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
 class Unpad(Crop):
     """A crop that writes no pixels out where it only removes padding."""
 

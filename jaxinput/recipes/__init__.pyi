@@ -2,6 +2,7 @@ from .base import Recipe as Recipe
 from .buckets import Buckets as Buckets
 from .classification import Classification as Classification
 from .deit import DeiT as DeiT
+from .detection import Detection as Detection
 from .detectors import Detector as Detector
 from .efficientdet import EfficientDet as EfficientDet
 from .image_text import ImageText as ImageText

@@ -11,16 +11,19 @@ from jaxinput.fields import STANDARD, Declared, Points
 from jaxinput.source import Source
 from jaxinput.transforms.base import Combine, Transform
 from jaxinput.transforms.blending import Blend
+from jaxinput.transforms.box_formats import FormatBoxes
 from jaxinput.transforms.class_map import MapClasses
 from jaxinput.transforms.colour_jitter import ColorJitter
 from jaxinput.transforms.declaring import DeclareFields
 from jaxinput.transforms.decode import ChooseFields, Decode
 from jaxinput.transforms.flips import RandomFlip
-from jaxinput.transforms.instances import CleanBoxes
+from jaxinput.transforms.head_targets import CropMasks
+from jaxinput.transforms.instances import CleanBoxes, GroundTruth
 from jaxinput.transforms.label_maps import CleanLabelMap
 from jaxinput.transforms.labels import Labeller
 from jaxinput.transforms.pads import Pad
 from jaxinput.transforms.photometric import Repaint
+from jaxinput.transforms.small_boxes import DropSmallBoxes
 from jaxinput.transforms.user import is_users
 from jaxinput.transforms.warping import Geometric
 
@@ -66,7 +69,12 @@ def asking(transforms: Sequence[Transform], keys: Sequence[str]) -> list[Transfo
 
 
 def _check_place(transform: Transform, earlier: Sequence[Transform]) -> None:
-    if isinstance(transform, Labeller):
+    if isinstance(transform, Labeller | GroundTruth | CropMasks | DropSmallBoxes | FormatBoxes):
+        for other in (each for each in earlier if isinstance(each, FormatBoxes)):
+            raise ConfigError(
+                f"{transform.name!r} takes boxes in pixels, but {other.name!r} has converted them. Put it earlier."
+            )
+    if isinstance(transform, Labeller | FormatBoxes):
         for blend in (each for each in earlier if isinstance(each, Blend)):
             raise ConfigError(f"{blend.name!r} blends images, but not their boxes. For a detector, use Mosaic.")
     if not isinstance(transform, Geometric | Blend):

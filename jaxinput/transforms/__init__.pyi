@@ -14,6 +14,8 @@ from .batch_steps import Layout as Layout
 from .blending import CutMix as CutMix
 from .blending import MixUp as MixUp
 from .blending import SoftLabels as SoftLabels
+from .box_formats import DownsampleMasks as DownsampleMasks
+from .box_formats import FormatBoxes as FormatBoxes
 from .canvas_resizes import FitInside as FitInside
 from .canvas_resizes import FitShortLong as FitShortLong
 from .canvas_resizes import ShortSideCrop as ShortSideCrop
@@ -32,6 +34,8 @@ from .crops import ResizedCenterCrop as ResizedCenterCrop
 from .declaring import DeclareFields as DeclareFields
 from .decode import Decode as Decode
 from .default_boxes import LabelDefaultBoxes as LabelDefaultBoxes
+from .detector_colours import PhotometricDistort as PhotometricDistort
+from .detector_colours import RandomHSV as RandomHSV
 from .flips import RandomFlip as RandomFlip
 from .flips import RandomQuarterTurn as RandomQuarterTurn
 from .head_targets import CropMasks as CropMasks
@@ -46,6 +50,8 @@ from .label_maps import LabelMapTargets as LabelMapTargets
 from .labels import ImageMasks as ImageMasks
 from .labels import LabelAnchors as LabelAnchors
 from .mosaic import Mosaic as Mosaic
+from .multi_scale import MultiScale as MultiScale
+from .multi_scale import RandomSizeCrop as RandomSizeCrop
 from .pads import Letterbox as Letterbox
 from .pads import Pad as Pad
 from .pads import PadWithSizes as PadWithSizes
@@ -65,6 +71,7 @@ from .resizes import Squeeze as Squeeze
 from .segments import CleanSegments as CleanSegments
 from .segments import SegmentTargets as SegmentTargets
 from .short_side import ScaleShortSide as ScaleShortSide
+from .small_boxes import DropSmallBoxes as DropSmallBoxes
 from .text import PadTokens as PadTokens
 from .text import PickCaption as PickCaption
 from .timm_rand_augment import TimmRandAugment as TimmRandAugment
@@ -79,3 +86,6 @@ from .video import SampleFrames as SampleFrames
 from .views import Views as Views
 from .warping import Geometric as Geometric
 from .warping import Warp as Warp
+from .yolo_mixes import BoxMixUp as BoxMixUp
+from .yolo_mixes import YoloMosaic as YoloMosaic
+from .zoom_crop import RandomZoomCrop as RandomZoomCrop

@@ -7,14 +7,18 @@ from typing import Annotated, Literal
 import msgspec
 import numpy as np
 
-from jaxinput.example import Example
+from jaxinput.example import Example, select_instances
+from jaxinput.ops.boxes import areas
 from jaxinput.ops.picture import Size as Shape
 from jaxinput.ops.projection import product
-from jaxinput.ops.warp import Warp
+from jaxinput.ops.warp import Warp, move_boxes
+from jaxinput.ops.warp_parts import corner_bounds
 from jaxinput.settings import Colour, Probability, Size, check_range, height_width
-from jaxinput.transforms.warping import Geometric
+from jaxinput.transforms.access import boxes_of, image_of
+from jaxinput.transforms.warping import Geometric, warped
 
 Scale = Annotated[float, msgspec.Meta(ge=0.001, le=1000)]
+Degrees = Annotated[float, msgspec.Meta(ge=0, le=180)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,23 +31,27 @@ class RandomAffine(Geometric):
     Attributes:
         image_size: The canvas, which the image is first fitted to. It then takes the place of a resize and a pad, and
             adds `image_scales` and `image_info`. By default the image keeps its size.
+        fit: Whether it is fitted to that canvas, or only centred on it.
         degrees: The largest turn, either way.
         scale_range: The range of the factor of the size.
         shear: The largest shear of each axis, in degrees.
         translate: The largest shift on each axis, as a share of the canvas.
         perspective: The largest tilt about each axis: the share by which the far edge is further than the centre.
         fill: A grey level or RGB in 0..255 for what the image does not cover, or None for 0 as the image stands.
+        min_visibility: An instance is dropped if the canvas shows less than this share of its moved box.
     """
 
     name: str = "affine"
     image_size: Size | None = None
-    degrees: Annotated[float, msgspec.Meta(ge=0, le=180)] = 0.0
+    fit: bool = True
+    degrees: Degrees = 0.0
     scale_range: tuple[Scale, Scale] = (1.0, 1.0)
     shear: Annotated[float, msgspec.Meta(ge=0, lt=45)] = 0.0
     translate: Probability = 0.0
     perspective: Annotated[float, msgspec.Meta(ge=0, lt=0.5)] = 0.0
     fill: Colour | None = 114.0
     interpolation: Literal["bilinear", "bicubic", "nearest"] = "bilinear"
+    min_visibility: Probability = 0.0
 
     def validate(self) -> None:
         height_width(self.image_size or 1)
@@ -53,10 +61,20 @@ class RandomAffine(Geometric):
     def output_size(self) -> Shape | None:
         return height_width(self.image_size) if self.image_size else None
 
+    def random_map(self, example: Example, rng: np.random.Generator) -> Example:
+        if not (self.min_visibility and "boxes" in example and "image" in example):
+            return super().random_map(example, rng)
+        warp, before = self.warp(image_of(example).size, example, rng), boxes_of(example)
+        shown, rows = move_boxes(warp, before)
+        rows = np.arange(len(before)) if rows is None else rows
+        visible = areas(shown) >= self.min_visibility * areas(corner_bounds(warp.matrix, before[rows]))
+        return warped(select_instances({**example, "boxes": before}, rows[visible]), warp)
+
     def warp(self, size: Shape, example: Example, rng: np.random.Generator) -> Warp:
         zoom, turn, *pairs = (2 * rng.random(8) - 1).tolist()
         (height, width), (least, most) = self.output_size or size, self.scale_range
-        scale = min(height / size[0], width / size[1]) * (least + (zoom + 1) / 2 * (most - least))
+        fitted = min(height / size[0], width / size[1]) if self.fit else 1
+        scale = fitted * (least + (zoom + 1) / 2 * (most - least))
         cos, sin = (scale * part(math.radians(turn * self.degrees)) for part in (math.cos, math.sin))
         slopes = [math.tan(math.radians(draw * self.shear)) for draw in pairs[:2]]
         tilts = [2 * draw * self.perspective / side for draw, side in zip(pairs[2:4], size, strict=True)]

@@ -1,6 +1,7 @@
 """Transforms that put the image on a canvas."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -58,10 +59,12 @@ class Letterbox(Resize, Deterministic):
     Attributes:
         fill: As in `Pad`.
         scale_up: Also enlarge an image that is smaller than the canvas.
+        round_up: Round the scaled sides up, as Ultralytics does in validation, and not to the nearest pixel.
     """
 
     fill: Colour | None = 114.0
     scale_up: bool = True
+    round_up: bool = False
 
     @property
     def output_size(self) -> Shape:
@@ -71,6 +74,8 @@ class Letterbox(Resize, Deterministic):
         canvas = self.output_size
         scale = min(canvas[0] / size[0], canvas[1] / size[1], np.inf if self.scale_up else 1)
         new = max(round(size[0] * scale), 1), max(round(size[1] * scale), 1)
+        if self.round_up:
+            new = min(math.ceil(size[0] * scale), canvas[0]), min(math.ceil(size[1] * scale), canvas[1])
         top, left = (canvas[0] - new[0]) // 2, (canvas[1] - new[1]) // 2
         warp = Warp(size).resize(new, self.interpolation).pad(canvas, top, left, fill=self.fill)
         return warp._replace(reported_scale=np.float32(1 / scale), reported_size=(top + new[0], left + new[1]))

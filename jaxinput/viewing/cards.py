@@ -10,6 +10,7 @@ from PIL import Image
 from jaxinput.errors import ConfigError
 from jaxinput.ops.mask_crops import BORDER
 from jaxinput.transforms.base import Transform
+from jaxinput.transforms.box_formats import format_of
 from jaxinput.transforms.default_boxes import TargetsAsBoxes
 from jaxinput.viewing import overlays, pictures
 from jaxinput.viewing.labellers import Canvas, Labeller, Matches, name_of
@@ -68,7 +69,8 @@ def card_of(title: str, fields: Fields, steps: Sequence[Transform], names: Mappi
     if "images" not in fields:
         return card
     card = _with_instances(card, fields, steps, names)
-    layer = overlays.overlay(fields, overlays.kinds_among(steps), canvas, picture.size)
+    form = format_of(steps, fields, canvas)
+    layer = overlays.overlay(fields, overlays.kinds_among(steps), canvas, picture.size, form)
     if layer is not None and card.masks is not None:
         layer = Image.alpha_composite(card.masks, layer)
     return dataclasses.replace(card, masks=layer or card.masks)
@@ -107,8 +109,7 @@ def _ground_truth(fields: Fields, steps: Sequence[Transform], canvas: Canvas) ->
         scale = fields.get("image_scales", fields["image_info"][2] if "image_info" in fields else 1)
         boxes, classes = fields["groundtruth_data"][:, :4] / scale, fields["groundtruth_data"][:, 6]
     elif {"boxes", "classes"} <= fields.keys() and not any(isinstance(step, TargetsAsBoxes) for step in steps):
-        fractions = any(step.fractional_boxes for step in steps)
-        boxes, classes = fields["boxes"] * (canvas * 2 if fractions else 1), fields["classes"].ravel()
+        boxes, classes = format_of(steps, fields, canvas).boxes_to_pixels(fields["boxes"]), fields["classes"].ravel()
     else:
         return None
     count = np.count_nonzero(classes > 0)
@@ -145,6 +146,7 @@ def _masks(fields: Fields, instances: Marks, card: Card) -> Image.Image | None:
         mask, box, number = fields[key][row], instances.boxes[row].round().astype(int), instances.classes[row]
         corner, cropped = (0, 0), key == "cropped_gt_masks"
         shape = Image.fromarray((mask.astype(np.float32).clip(0, 1) * 255).astype(np.uint8))
+        shape = shape if cropped else shape.resize(overlay.size)  # They may have been downsampled.
         if cropped:
             top, left, bottom, right = box.tolist()
             inside = shape.crop((BORDER, BORDER, shape.width - BORDER, shape.height - BORDER))

@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image, ImageColor, ImageDraw
 
 from jaxinput import fields
+from jaxinput.ops.box_formats import BoxFormat
 from jaxinput.transforms.base import Transform
 from jaxinput.transforms.declaring import DeclareFields
 from jaxinput.viewing import pictures
@@ -21,7 +22,11 @@ def kinds_among(transforms: Sequence[Transform]) -> dict[str, fields.Kind]:
 
 
 def overlay(
-    row: Mapping[str, np.ndarray], kinds: Mapping[str, fields.Kind], canvas: tuple[int, int], size: tuple[int, int]
+    row: Mapping[str, np.ndarray],
+    kinds: Mapping[str, fields.Kind],
+    canvas: tuple[int, int],
+    size: tuple[int, int],
+    form: BoxFormat,
 ) -> Image.Image | None:
     """RGBA of `size`, (width, height), for a row whose images are `canvas`; None if it has no such field."""
     present = [(row[key], kind) for key, kind in kinds.items() if key in row and not kind.problem(row[key], canvas)]
@@ -36,7 +41,7 @@ def overlay(
             layer.paste(inset, (size[0] - insets * inset.width, size[1] - inset.height))
     for values, kind in present:
         if isinstance(kind, fields.Points):
-            _draw_points(layer, values, size[0] / canvas[1])
+            _draw_points(layer, form.points_to_pixels(values), size[0] / canvas[1])
     return layer if layer.getbbox() else None
 
 

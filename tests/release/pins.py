@@ -15,6 +15,7 @@ from jaxinput import recipes
 from jaxinput.config import resolve
 from jaxinput.config_files import presets
 from jaxinput.source import image_size
+from tests.parity.drawn_objects import with_points
 
 FOLDER = Path(__file__).parent
 PINS = FOLDER / "pins.json"
@@ -55,6 +56,8 @@ def make_loader(name):
         source = [{"video": (rng.random((2, 120, 130, 3)) * 256).astype(np.uint8), "label": n} for n in range(8)]
     elif isinstance(recipe, recipes.Spectrogram):
         source = [{"audio": rng.random(64_000) - 0.5, "sample_rate": 16_000, "label": 60 + n} for n in range(8)]
+    elif {"keypoints", "quads"} & set(recipe.keep):
+        source = with_points(source)
     sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], ("data",)), jax.P("data"))
     return jaxinput.load(preset, data=source, global_batch_size=2, seed=11, sharding=sharding, **settings)
 

@@ -43,6 +43,9 @@ UPRIGHT = [
     t.Letterbox(image_size=128),
     t.Letterbox(image_size=(96, 112), fill=None),
     t.RandomAffine(scale_range=(0.8, 1.3), translate=0.2),
+    t.RandomAffine(image_size=128, fit=False, scale_range=(0.8, 1.2)),
+    t.MultiScale(short_sides=(80, 96), max_side=128),
+    t.RandomSizeCrop(short_sides=(100,), side_range=(80, 100)),
     darken_a_corner,
 ]
 TURNING = [
@@ -51,8 +54,9 @@ TURNING = [
     t.RandomAffine(degrees=30, interpolation="nearest"),
     t.AutoAugment(policy="test"),
 ]
-DROPPING = [t.RandomIoUCrop(image_size=112, min_side=0.6)]
+DROPPING = [t.RandomIoUCrop(image_size=112, min_side=0.6), t.RandomZoomCrop(image_size=128, zoom_range=(1, 1.3))]
 COMBINING = [t.Mosaic(scale_range=(0.7, 1)), t.Mosaic(probability=0.5), t.CopyPaste(), t.MixUp(), t.CutMix()]
+COMBINING += [t.YoloMosaic(image_size=128), t.BoxMixUp()]
 POOL = [*UPRIGHT, *TURNING, *DROPPING, *COMBINING]
 
 KEPT = {"fields": FIELDS, "keep": ["boxes", "classes", "masks"], "max_instances_per_image": 24}

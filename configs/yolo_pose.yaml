@@ -1,0 +1,2 @@
+base: yolo
+keep: [keypoints]

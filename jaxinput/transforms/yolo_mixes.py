@@ -1,0 +1,142 @@
+"""YOLO's ways to put several images, with their instances, into one."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Annotated
+
+import msgspec
+import numpy as np
+
+from jaxinput.errors import ConfigError
+from jaxinput.example import Example
+from jaxinput.ops.collage import Collage, CollageImage
+from jaxinput.ops.compositing import Patch, PatchedMasks, Tile, retoned, untoned
+from jaxinput.ops.image import DeferredImage
+from jaxinput.ops.maps import DeferredMap
+from jaxinput.ops.masks import DeferredMasks
+from jaxinput.ops.warp import Warp
+from jaxinput.settings import Colour, Probability, Size, check_range, height_width
+from jaxinput.transforms.access import image_of
+from jaxinput.transforms.base import Combine
+from jaxinput.transforms.joining import check_before_targets, joinable, joined, unpadded
+from jaxinput.transforms.warping import is_kept, warped
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class YoloMosaic(Combine):
+    """Puts this image and three others, as they are, corner to corner at a random point of a larger canvas.
+
+    A `RandomAffine` with `fit=False` then picks the view. Instances and maps follow as in `Mosaic`.
+
+    Attributes:
+        image_size: The canvas, usually twice the images' long side. What overhangs it is cut.
+        probability: The share of examples that become mosaics. The others keep their size.
+        center_range: Where the four meet on each axis, as fractions of the canvas.
+        fill: A grey level or RGB in 0..255 for what they leave uncovered.
+    """
+
+    name: str = "mosaic"
+    image_size: Size = 1280
+    probability: Probability = 1.0
+    center_range: tuple[Probability, Probability] = (0.25, 0.75)
+    fill: Colour = 114.0
+
+    check = check_before_targets
+
+    @property
+    def num_extra(self) -> int:
+        return 3
+
+    def validate(self) -> None:
+        check_range(self, "center_range")
+        if min(height_width(self.image_size)) < 2:
+            raise ConfigError(f"image_size={self.image_size} has no room for four images.")
+
+    def combine(self, example: Example, rng: np.random.Generator, extra: Callable[[int], Example]) -> Example:
+        chance, *draws = rng.random(3).tolist()
+        example, maps = joinable(self, example, image_points=False)
+        if chance >= self.probability:
+            return example
+        examples, canvas = [example, *map(extra, range(3))], height_width(self.image_size)
+        centre = (np.interp(draws, (0, 1), self.center_range) * canvas).astype(int).clip(1, np.subtract(canvas, 1))
+        images, tone = untoned([image_of(each) for each in examples])
+        parts = []
+        for number, (each, image) in enumerate(zip(examples, images, strict=True)):
+            start = np.subtract(centre, np.multiply(image.size, (number < 2, number % 2 == 0)))
+            corner, stop = start.clip(0), np.minimum(start + image.size, canvas)
+            warp = Warp(image.size).crop(*(corner - start), *(stop - corner)).pad(canvas, *corner)
+            parts.append(_with_patches(warped(unpadded(each, image), warp)))
+        result = joined(self, example, parts, maps, _side_by_side)
+        tiles = [Tile(part["image"].unpadded(), *part["image"].origin) for part in parts]
+        collage = Collage(tiles, canvas, tuple(np.broadcast_to(self.fill, 3).tolist()))
+        dtype = collage.dtype if (own := image_of(example).dtype) == np.uint8 else own
+        from_bytes = all(image.from_bytes for image in images)
+        result["image"] = CollageImage(collage)._changed(tone=tone, dtype=dtype, from_bytes=from_bytes)  # type: ignore[arg-type]
+        if "masks" in result:
+            result["masks"] = PatchedMasks(result["masks"], canvas)
+        return result
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BoxMixUp(Combine):
+    """Blends the image with another of the same size, and keeps the instances of both. Maps are refused.
+
+    Attributes:
+        probability: The share of examples that are blended.
+        alpha: The weight is drawn from Beta(alpha, alpha).
+    """
+
+    name: str = "mix_up"
+    probability: Probability = 0.1
+    alpha: Annotated[int, msgspec.Meta(ge=1, le=1000)] = 32
+
+    check = check_before_targets
+
+    @property
+    def num_extra(self) -> int:
+        return 1
+
+    def combine(self, example: Example, rng: np.random.Generator, extra: Callable[[int], Example]) -> Example:
+        example, maps = joinable(self, example, image_points=False)
+        for key in filter(lambda key: is_kept(example, key), maps):
+            raise ConfigError(f"{self.name!r} blends two images, and their {key!r} cannot be blended. Use Mosaic.")
+        example = {key: value for key, value in example.items() if key not in maps}
+        if rng.random() >= self.probability:
+            return example
+        weight = np.float32(np.median(rng.random(2 * self.alpha - 1)))  # That median has the Beta distribution.
+        examples = [example, extra(0)]
+        own, other = (image_of(each) for each in examples)
+        if own.size != other.size:
+            raise ConfigError(
+                f"{self.name!r} blends images of one size, not {own.size} and {other.size}. Put it later."
+            )
+        result = joined(self, example, [_with_patches(each) for each in examples], (), _side_by_side)
+        result["image"] = _blended(own, other, weight)
+        if "masks" in result:
+            result["masks"] = PatchedMasks(result["masks"], own.size)
+        return result
+
+
+def _blended(own: DeferredImage, other: DeferredImage, weight: np.float32) -> DeferredImage:
+    images, tone = untoned([own._without_padding(), other._without_padding()])
+    pixels, second = (np.asarray(image.astype(np.float32)) for image in images)
+    pixels -= second
+    pixels *= weight
+    pixels += second
+    if own.from_bytes and other.from_bytes:
+        pixels = np.rint(pixels, out=pixels).clip(0, 255, out=pixels).astype(np.uint8)
+    return retoned(pixels, tone, images, own._changed(origin=(0, 0)))
+
+
+def _with_patches(example: Example) -> Example:
+    if "masks" not in example:
+        return example
+    masks = DeferredMasks.of(example["masks"], image_of(example).size)
+    return {**example, "masks": [Patch(masks.unpadded()[row], *masks.origin) for row in np.arange(len(masks))[:, None]]}
+
+
+def _side_by_side(tiles: Sequence[DeferredMap]) -> np.ndarray:
+    canvas = np.full(tiles[0].shape, tiles[0].fill, tiles[0].dtype)
+    for tile in tiles:
+        canvas[tile.inside] = tile.unpadded()
+    return canvas
