@@ -29,7 +29,9 @@ def data_for(recipe, shapes):
         return [{"video": rng.integers(0, 256, (4, 128, 171, 3), np.uint8), "label": label} for label in range(5)]
     if isinstance(recipe, recipes.Spectrogram):
         return [{"audio": rng.uniform(-1, 1, 64_000), "sample_rate": 16_000, "label": 60} for _ in range(5)]
-    return with_points(shapes) if {"keypoints", "quads"} & set(recipe.keep) else shapes
+    if isinstance(recipe, recipes.Detection) and {"keypoints", "quads"} & set(recipe.keep):
+        return with_points(shapes)
+    return shapes
 
 
 @pytest.mark.parametrize("name", presets())

@@ -1,10 +1,12 @@
 from .base import Recipe as Recipe
 from .buckets import Buckets as Buckets
+from .centernet import CenterNet as CenterNet
 from .classification import Classification as Classification
 from .deit import DeiT as DeiT
 from .detection import Detection as Detection
 from .detectors import Detector as Detector
 from .efficientdet import EfficientDet as EfficientDet
+from .fcos import FCOS as FCOS
 from .image_text import ImageText as ImageText
 from .mask_rcnn import MaskRCNN as MaskRCNN
 from .multi_view import MultiView as MultiView

@@ -9,10 +9,11 @@ import numpy as np
 from jaxinput.errors import ConfigError
 from jaxinput.fields import STANDARD, Declared, Points
 from jaxinput.source import Source
+from jaxinput.transforms.anchor_free import LabelCenters, LabelLocations
 from jaxinput.transforms.base import Combine, Transform
 from jaxinput.transforms.blending import Blend
 from jaxinput.transforms.box_formats import FormatBoxes
-from jaxinput.transforms.class_map import MapClasses
+from jaxinput.transforms.class_map import MapClasses, highest_class
 from jaxinput.transforms.colour_jitter import ColorJitter
 from jaxinput.transforms.declaring import DeclareFields
 from jaxinput.transforms.decode import ChooseFields, Decode
@@ -27,6 +28,7 @@ from jaxinput.transforms.small_boxes import DropSmallBoxes
 from jaxinput.transforms.user import is_users
 from jaxinput.transforms.warping import Geometric
 
+_LABELLERS = (Labeller, LabelLocations, LabelCenters, FormatBoxes)
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
 _OTHER_SIDE = {"left": "right", "l": "r"}
 _PAIRS_ADVICE = (
@@ -50,6 +52,9 @@ def prepared(
         else:
             transforms = [declaration, *transforms]
     result = [_bound(each, source, transforms[at + 1 :], labelled=labelled) for at, each in enumerate(transforms)]
+    for at, each in enumerate(result):
+        if isinstance(each, LabelCenters) and each.num_classes is None:
+            result[at] = dataclasses.replace(each, num_classes=highest_class(result[:at], source.class_names))
     _check_flip_pairs(result)
     return result
 
@@ -69,12 +74,12 @@ def asking(transforms: Sequence[Transform], keys: Sequence[str]) -> list[Transfo
 
 
 def _check_place(transform: Transform, earlier: Sequence[Transform]) -> None:
-    if isinstance(transform, Labeller | GroundTruth | CropMasks | DropSmallBoxes | FormatBoxes):
+    if isinstance(transform, (*_LABELLERS, GroundTruth, CropMasks, DropSmallBoxes)):
         for other in (each for each in earlier if isinstance(each, FormatBoxes)):
             raise ConfigError(
                 f"{transform.name!r} takes boxes in pixels, but {other.name!r} has converted them. Put it earlier."
             )
-    if isinstance(transform, Labeller | FormatBoxes):
+    if isinstance(transform, _LABELLERS):
         for blend in (each for each in earlier if isinstance(each, Blend)):
             raise ConfigError(f"{blend.name!r} blends images, but not their boxes. For a detector, use Mosaic.")
     if not isinstance(transform, Geometric | Blend):

@@ -1,5 +1,7 @@
 from .affine import RandomAffine as RandomAffine
 from .albumentations import Albumentations as Albumentations
+from .anchor_free import LabelCenters as LabelCenters
+from .anchor_free import LabelLocations as LabelLocations
 from .audio import FitAudio as FitAudio
 from .audio import ToSpectrogram as ToSpectrogram
 from .base import BatchStep as BatchStep

@@ -78,6 +78,15 @@ def original_classes(classes: Any, transforms: Sequence[Transform], class_names:
     return classes
 
 
+def highest_class(transforms: Sequence[Transform], class_names: Mapping[int, str]) -> int | None:
+    """The highest class that `transforms` leave of a source's; None if that is not known."""
+    highest = max(class_names, default=0)
+    for step in transforms:
+        if isinstance(step, MapClasses | MergeClasses):
+            highest = len(step.ids_for(class_names)) if isinstance(step, MapClasses) else 1
+    return highest or None
+
+
 def outside_the_map(value: object, class_ids: tuple[int, ...]) -> str:
     """The message for a class id that is not among `class_ids`."""
     listed = ", ".join(map(str, class_ids[:8])) + (", ..." if len(class_ids) > 8 else "")

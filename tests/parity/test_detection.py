@@ -1,4 +1,4 @@
-"""`Detection` against Hugging Face's processors, torchvision and Ultralytics, on drawn pictures."""
+"""`Detection` and FCOS against Hugging Face's processors, torchvision and Ultralytics, on drawn pictures."""
 
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,6 +10,7 @@ import jaxinput
 from jaxinput import transforms as t
 from jaxinput.config import resolve
 from tests.parity.drawn_objects import COLOURS, QUANTILES, SAMPLED, SIZES, drawn, measures
+from tests.recipes.test_anchor_free import joined
 from tests.transforms.test_any_list import one_device
 
 RECORDED = np.load(Path(__file__).parent / "peers/detection.npz")
@@ -91,3 +92,13 @@ def test_photometric_distortion_matches_in_distribution():
     for key, values in ("red", changed[..., 0].mean(axis=(1, 2))), ("spread", changed.std(axis=(1, 2, 3))):
         # The reference rounds down after each change, which darkens by up to two levels.
         assert np.abs(np.quantile(values, QUANTILES) / RECORDED[f"photometric/{key}"] - 1)[5:96:10].mean() < 0.04
+
+
+@pytest.mark.parametrize("number", range(len(EXAMPLES)))
+def test_fcos_targets_equal_torchvisions(number):
+    example = EXAMPLES[number] | {"classes": 1 + np.arange(len(EXAMPLES[number]["boxes"]))}
+    result = t.LabelLocations(location_offset=0).map(t.Pad(image_size=(1024, 1408)).map(example))
+    owners = joined(result, "cls_targets")[:, 0]
+    np.testing.assert_array_equal(owners, RECORDED[f"fcos/{number}/owners"])
+    distances = joined(result, "box_targets")[owners >= 0][:, [1, 0, 3, 2]]
+    np.testing.assert_allclose(distances, RECORDED[f"fcos/{number}/distances"], 1e-6)
