@@ -7,9 +7,10 @@ from typing import Literal
 from jaxinput import transforms as t
 from jaxinput.errors import ConfigError
 from jaxinput.ops.box_formats import Order
-from jaxinput.recipes.base import Mode, require_fields
+from jaxinput.recipes.base import Mode
 from jaxinput.recipes.buckets import Buckets
 from jaxinput.recipes.detectors import Detector
+from jaxinput.recipes.fitting import require_one_of
 from jaxinput.settings import Count, Natural, Probability, Size, height_width
 from jaxinput.source import Source
 from jaxinput.transforms.affine import Degrees
@@ -110,8 +111,9 @@ class Detection(Detector):
 
     def check_source(self, source: Source, mode: Mode) -> None:
         super().check_source(source, mode)
-        wanted = [key for key in _INSTANCE_FIELDS if key in self.keep and mode != "predict"]
-        require_fields(source, wanted, "This recipe", "For boxes alone, use the preset yolo, rt_detr or detr.")
+        for key in _INSTANCE_FIELDS:
+            if key in self.keep and mode != "predict":
+                require_one_of(source, [key], self, mode)
 
     def _kept(self, mode: Mode = "train") -> tuple[str, ...]:
         return tuple(key for key in super()._kept(mode) if mode != "predict" or key not in _INSTANCE_FIELDS)

@@ -9,7 +9,9 @@ from jaxinput.transforms.user import is_users
 
 #: Presets, by the fields of which they need one.
 _PRESETS = {
-    ("boxes",): "efficientdet_d0, retinanet, ssd",
+    ("boxes",): "yolo, detr, rt_detr, fcos, centernet, efficientdet_d0, retinanet, ssd",
+    ("keypoints",): "yolo_pose",
+    ("quads",): "yolo_obb",
     ("masks",): "mask_rcnn",
     ("label_map", "masks"): "segmentation",
     ("segment_map", "masks"): "panoptic",

@@ -151,7 +151,7 @@ def test_bare_images_are_predicted_on(name):
 
 
 def test_what_cannot_work_is_refused(shapes):
-    with pytest.raises(ConfigError, match=r"needs 'keypoints'.*the preset yolo"):
+    with pytest.raises(ConfigError, match=r"needs 'keypoints'.*would fit: yolo"):
         jaxinput.load("yolo_pose", data=shapes, global_batch_size=8)
     with pytest.raises(ConfigError, match='mixup is for style="yolo"'):
         recipes.Detection(style="detr", mixup=0.1)

@@ -43,9 +43,6 @@ UPRIGHT = [
     t.Letterbox(image_size=128),
     t.Letterbox(image_size=(96, 112), fill=None),
     t.RandomAffine(scale_range=(0.8, 1.3), translate=0.2),
-    t.RandomAffine(image_size=128, fit=False, scale_range=(0.8, 1.2)),
-    t.MultiScale(short_sides=(80, 96), max_side=128),
-    t.RandomSizeCrop(short_sides=(100,), side_range=(80, 100)),
     darken_a_corner,
 ]
 TURNING = [
@@ -54,10 +51,21 @@ TURNING = [
     t.RandomAffine(degrees=30, interpolation="nearest"),
     t.AutoAugment(policy="test"),
 ]
-DROPPING = [t.RandomIoUCrop(image_size=112, min_side=0.6), t.RandomZoomCrop(image_size=128, zoom_range=(1, 1.3))]
+DROPPING = [t.RandomIoUCrop(image_size=112, min_side=0.6)]
 COMBINING = [t.Mosaic(scale_range=(0.7, 1)), t.Mosaic(probability=0.5), t.CopyPaste(), t.MixUp(), t.CutMix()]
-COMBINING += [t.YoloMosaic(image_size=128), t.BoxMixUp()]
 POOL = [*UPRIGHT, *TURNING, *DROPPING, *COMBINING]
+#: Each of these leads the lists from this seed on.
+DETECTORS_FROM = 248
+DETECTORS = [
+    t.RandomZoomCrop(image_size=80, zoom_range=(1, 1.3)),
+    t.YoloMosaic(image_size=128),
+    t.BoxMixUp(),
+    t.RandomAffine(image_size=128, fit=False, scale_range=(0.8, 1.2)),
+    t.MultiScale(short_sides=(80, 96), max_side=128),
+    t.RandomSizeCrop(short_sides=(100,), side_range=(80, 100)),
+]
+DROPPING += DETECTORS[:1]
+COMBINING += DETECTORS[1:3]
 
 KEPT = {"fields": FIELDS, "keep": ["boxes", "classes", "masks"], "max_instances_per_image": 24}
 RECIPES = [
@@ -78,12 +86,12 @@ def only_moves(monkeypatch):
 def test_the_pool_has_every_public_geometric_and_combining_transform():
     public = [getattr(t, name) for name in t.__all__]
     kinds = {each for each in public if isinstance(each, type) and issubclass(each, t.Geometric | t.Combine)}
-    assert kinds - set(map(type, POOL)) == {t.Geometric, t.Combine, t.CropVideo, t.FlipVideo, t.ResizeVideo}
+    assert kinds - set(map(type, POOL + DETECTORS)) == {t.Geometric, t.Combine, t.CropVideo, t.FlipVideo, t.ResizeVideo}
 
 
 def drawn_recipe(seed):
-    rng = random.Random(seed)
-    recipe, chosen = rng.choice(RECIPES), [POOL[seed % len(POOL)], *rng.choices(POOL, k=rng.randint(0, 2))]
+    rng, firsts = random.Random(seed), POOL if seed < DETECTORS_FROM else DETECTORS
+    recipe, chosen = rng.choice(RECIPES), [firsts[seed % len(firsts)], *rng.choices(POOL, k=rng.randint(0, 2))]
     for transform in chosen:
         names = [each.name for each in recipe.transforms("train")]
         last = names.index("label_anchors") if rng.random() < 0.9 else len(names) - 1
@@ -148,7 +156,7 @@ def one_device():
     return jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], ("data",)), jax.P("data"))
 
 
-@pytest.mark.parametrize("first", range(0, 248, 62))
+@pytest.mark.parametrize("first", range(0, 310, 62))
 def test_a_list_is_refused_or_right(first):
     totals = collections.Counter()
     for seed in range(first, first + 62):
