@@ -45,6 +45,8 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
         self._events: _Events | None = None
         self._failure: Exception | None = None
         self._fake: Batch | None = None
+        # Whether the stream may be closed or a batch ahead: a second interrupt can cut short the first's clean-up.
+        self._unsure = False
         self._lock, self._pid = threading.Lock(), os.getpid()
 
     @property
@@ -82,12 +84,15 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
                 if self._step >= self._builder.end:
                     raise StopIteration
                 step = self._step
+                if self._unsure:
+                    self._stop("failed", step)
+                self._unsure = True
                 batch = self._batch(step)
-                self._step = step + 1
+                self._step, self._unsure = step + 1, False
         except BaseException as error:
             if step is not None and not isinstance(error, Exception):
                 # An interrupt, at any moment up to here. The next call starts afresh at the same step.
-                self._step = step
+                self._step, self._unsure = step, True
                 self._stop("failed", step)
             raise
         return batch
@@ -233,9 +238,10 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
 
     def _stop(self, status: str, step: int) -> None:
         """If it is interrupted, a second call does the rest."""
+        self._unsure = True
         if stream := self._stream:
             stream.close()
-        events, self._events, self._stream = self._events, None, None
+        events, self._events, self._stream, self._unsure = self._events, None, None, False
         if events:
             events.stopped(step, status)
 

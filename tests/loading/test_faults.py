@@ -183,6 +183,24 @@ def test_an_interrupt_at_any_line_of_next_loses_no_batch_and_leaks_no_thread():
     assert set(own_threads()) <= set(before)
 
 
+@pytest.mark.parametrize("closed", [False, True])
+def test_a_second_interrupt_during_the_clean_up_loses_no_batch(closed, monkeypatch):
+    loader, close = numbers(), stream.Stream.close
+
+    def interrupted(self, *_):
+        if closed and isinstance(self, stream.Stream):
+            close(self)
+        raise KeyboardInterrupt
+
+    with iter(loader) as batches:
+        next(batches)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(type(loader.devices), "deliver", interrupted)
+            patch.setattr(stream.Stream, "close", interrupted)
+            next(batches)
+        assert_same(next(batches), loader.batch_at(1))
+
+
 @pytest.mark.parametrize("start", range(4))
 def test_a_field_that_only_some_records_have_gives_one_result_from_any_start(start):
     source = [{"x": x, "label": 1} if x != 16 else {"x": x} for x in range(32)]
