@@ -15,6 +15,7 @@ from jaxinput.example import Example
 from jaxinput.loading.schema import ShapeError
 from jaxinput.ops import codecs
 from jaxinput.ops.mask_codecs import check_mask
+from jaxinput.ops.stored_maps import loaded
 from jaxinput.source import Source, image_size
 from jaxinput.transforms.decode import Decode
 from jaxinput.transforms.instances import CleanBoxes
@@ -121,6 +122,8 @@ def _count_duplicates(example: Example) -> int:
 
 
 def _check_masks(example: Example) -> None:
+    for value in example.values():
+        loaded(value)
     if "image" in example:
         height, width = image_size(example)
         for number, mask in enumerate(example.get("masks", ())):

@@ -111,6 +111,11 @@ def decode_values(data: bytes) -> np.ndarray:
     return values if values.ndim == 2 else np.ascontiguousarray(values[..., 0])
 
 
+def has_colour_channels(data: bytes) -> bool:
+    with _opened(data) as image:
+        return image.mode[0] in "RP"
+
+
 def has_16_bits(data: bytes) -> bool:
     """Whether the image has 16 bits a channel, of which `decode` keeps the upper 8."""
     if data[:2] == _JPEG:

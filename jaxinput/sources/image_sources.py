@@ -5,29 +5,35 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+import msgspec
 import numpy as np
 
 from jaxinput.errors import MAX_RECORD_BYTES, DataError
-from jaxinput.example import Example
-from jaxinput.ops import boxes, hashing
+from jaxinput.example import EXTRA_INSTANCE_KEYS, OPTIONAL_KEYS, Example
+from jaxinput.ops import boxes, hashing, map_codecs
+from jaxinput.ops.stored_maps import StoredMap
 from jaxinput.progress import progress
 from jaxinput.source import Source, digest
 from jaxinput.sources import orientation, paths
 from jaxinput.sources.discovery.classes import ClassMap
 from jaxinput.sources.discovery.listing import Listing, some
 from jaxinput.sources.discovery.pairing import UNKNOWN_SIZE
-from jaxinput.sources.indexing import index_file, index_store
+from jaxinput.sources.indexing import index_file, index_store, table
 from jaxinput.sources.indexing.index_file import Index
+from jaxinput.sources.map_files import MapFiles
 from jaxinput.sources.storage import Entry, ListingRefused, Storage
 
 _HEADER_BYTES = 1 << 17
 _ROWS_AT_ONCE = 1 << 20
+#: The dtype and the shape of one instance's value.
+_INSTANCE_BLOBS = {"keypoints": (np.float32, (-1, 3)), "quads": (np.float32, (4, 2)), "segment_ids": (np.int32, ())}
 _DECLARED_COLUMNS = (
     *("ids", "ids.offsets", "id_is_text", "sizes", "starts"),
     *("boxes", "categories", "is_crowd", "areas", "masks", "mask_spans"),
+    *("keypoints", "keypoints.spans", "quads", "quads.spans", "segment_ids", "further"),
 )
 # Indexes of earlier releases hold these, which now come from the listing.
 _NOTES_ON_FILES = ("other_files", "images_without_labels", "labels_without_images", "images_without_annotations")
@@ -50,6 +56,8 @@ class ImageFiles(Source):
     classes: ClassMap
     exif: str
     check_sizes: bool = True
+    #: By the key that examples have them under.
+    maps: Mapping[str, MapFiles] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.class_names = self.classes.names
@@ -58,6 +66,14 @@ class ImageFiles(Source):
         used = self.index.metadata["used"]
         self._pipeline_ids = np.array([self.classes.pipeline_ids.get(key, -1) for key in used], np.int32)
         self._has_bad_classes = bool((self._pipeline_ids < 0).any())
+        self._further_keys = self.index.texts("further.keys") if "further" in self.index else []
+        derived = ["label_map"] if "segment_map" in self.maps else []
+        self._optional = (
+            *(key for key in _INSTANCE_BLOBS if key in self.index),
+            *self._further_keys,
+            *self.maps,
+            *derived,
+        )
 
     @classmethod
     def of(cls, listing: Listing, index: Index, pictures: Sequence[Entry], *, root: str, **fields: Any) -> Self:
@@ -96,7 +112,7 @@ class ImageFiles(Source):
         classes = self._pipeline_ids.tolist(), sorted(self.class_names.items())
         unreadable = index_file.checksum([self._bad_records().astype(np.int64).tobytes()])
         facts = self.index.checksums(*_DECLARED_COLUMNS), self.files.checksums("bytes"), unreadable
-        return digest(facts, classes, self.exif, self.check_sizes)
+        return digest(facts, classes, self.exif, self.check_sizes, *(each.facts() for each in self.maps.values()))
 
     @property
     def fingerprint_v1(self) -> None:
@@ -134,7 +150,24 @@ class ImageFiles(Source):
                 "be misplaced. If it was resized or turned after labelling, restore it. If only the "
                 "annotated size is wrong, correct it or pass check_sizes=False."
             )
-        return ({"image": data} if turn == 1 else {"image": data, "orientation": turn}), *size
+        example: Example = {"image": data} if turn == 1 else {"image": data, "orientation": turn}
+        if self._optional:
+            example |= self._further(index, size, turn)
+        return example, *size
+
+    def _further(self, index: int, size: tuple[int, int], turn: int) -> Example:
+        """The annotations of the whole image. A record without a map lacks its key."""
+        example: Example = {OPTIONAL_KEYS: self._optional}
+        stored = msgspec.msgpack.decode(self.index.blob("further", index)) if self._further_keys else {}
+        for key in self._further_keys:
+            example[key] = stored.get(key, [])
+            if key.endswith("_classes"):
+                known = self.classes.pipeline_ids
+                example[key] = np.array([known[each] for each in example[key] if each in known], np.int32)
+        for key, files in self.maps.items():
+            if (found := files.get(index, size, turn)) is not None:
+                example[key] = found
+        return example
 
     def _read_checked(self, index: int) -> bytes:
         is_snapshot = "label_versions" in self.files
@@ -232,7 +265,7 @@ class LabelledImages(ImageFiles):
 
     @functools.cached_property
     def fields(self) -> frozenset[str]:
-        return frozenset(["image", "label"] if len(self._pipeline_ids) else ["image"])
+        return frozenset(["image", *["label"] * bool(len(self._pipeline_ids)), *self._optional])
 
     def instance_counts(self) -> np.ndarray:
         return np.zeros(len(self), np.int32)
@@ -244,6 +277,11 @@ class AnnotatedImages(ImageFiles):
     def read(self, index: int) -> Example:
         example, height, width = self._read_image(index)
         example.update(self._instances(index, height, width))
+        if "segment_map" in example:
+            classes = dict(zip(example["segment_ids"].tolist(), example["classes"].tolist(), strict=True))
+            dtype = np.uint8 if self._pipeline_ids.max(initial=0) < 256 else np.uint16
+            load = functools.partial(_classes_of_segments, example["segment_map"], classes, dtype)
+            example["label_map"] = StoredMap((height, width), load)
         return example
 
     def _instances(self, index: int, height: int, width: int) -> Example:
@@ -257,11 +295,27 @@ class AnnotatedImages(ImageFiles):
             masks = columns["masks"].data
             spans = columns["mask_spans"][rows].tolist()
             example["masks"] = [masks[start:stop].tobytes() or None for start, stop in spans]
+        for key in self._optional:
+            if key in _INSTANCE_BLOBS:
+                example[key] = self._blobs(key, rows)
+                example[EXTRA_INSTANCE_KEYS] = (*example.get(EXTRA_INSTANCE_KEYS, ()), key)
         return example
+
+    def _blobs(self, key: str, rows: slice) -> np.ndarray:
+        (dtype, shape), spans = _INSTANCE_BLOBS[key], self.index[f"{key}.spans"][rows]
+        blank = np.zeros(self.index[f"{key}.longest"][0], np.uint8)
+        data = np.tile(blank, (len(spans), 1))
+        for row, (start, stop) in zip(data, spans.tolist(), strict=True):
+            row[: stop - start] = self.index[key][start:stop]
+        values = data.view(dtype).reshape(len(spans), *blank.view(dtype).reshape(shape).shape)
+        if key == "quads" and (plain := spans[:, 0] == spans[:, 1]).any():
+            values[plain] = table.quads_of(self.index["boxes"][rows][plain])
+        return values
 
     @functools.cached_property
     def fields(self) -> frozenset[str]:
-        return frozenset(["image", "boxes", "classes", "is_crowd", "areas"] + ["masks"] * ("masks" in self.index))
+        masks = ["masks"] * ("masks" in self.index)
+        return frozenset(["image", "boxes", "classes", "is_crowd", "areas", *masks, *self._optional])
 
     def instance_counts(self) -> np.ndarray:
         owners, sizes = self._owners(), self._box_frames()
@@ -284,11 +338,13 @@ class AnnotatedImages(ImageFiles):
 
 
 class FractionImages(AnnotatedImages):
-    """The index holds boxes, areas and polygons (as float64 x, y pairs) in fractions of the image."""
+    """The index holds boxes, areas, points and polygons (as float64 x, y pairs) in fractions of the image."""
 
     def _instances(self, index: int, height: int, width: int) -> Example:
         example = super()._instances(index, height, width)
         example["areas"] *= height * width
+        for key in example.keys() & {"keypoints", "quads"}:
+            example[key][..., :2] *= (height, width)
         if "masks" in example:
             example["masks"] = [
                 mask and [(np.frombuffer(mask).reshape(-1, 2) * (width, height)).ravel().tolist()]
@@ -301,6 +357,10 @@ class FractionImages(AnnotatedImages):
 
     def _box_frames(self) -> np.ndarray:
         return np.ones((len(self), 2), np.int32)
+
+
+def _classes_of_segments(segments: StoredMap, classes: Mapping[int, int], dtype: type) -> np.ndarray:
+    return map_codecs.translated(np.asarray(segments), classes, map_codecs.IGNORED).astype(dtype)
 
 
 def version_of(path: str) -> int:

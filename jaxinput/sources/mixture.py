@@ -14,12 +14,18 @@ from jaxinput.example import Example
 from jaxinput.settings import convert
 from jaxinput.source import Source
 from jaxinput.sources.discovery.classes import merged
+from jaxinput.sources.views.classes import Renumbering
 from jaxinput.user_source import as_source
 
 T = TypeVar("T")
 
 #: Fields that an example may lack without any recipe minding.
 _OPTIONAL = frozenset({"areas", "is_crowd", "orientation"})
+#: Annotations that a mixture has only if all of its datasets do.
+_FURTHER = frozenset(
+    {"keypoints", "quads", "label_map", "segment_map", "segment_ids", "depth", "text"}
+    | {"negative_classes", "not_exhaustive_classes"}
+)
 
 
 class Origin(NamedTuple):
@@ -71,6 +77,13 @@ class Mixture(Source):
         stamps = [source.file_stamps for source in sources]
         self.file_stamps = None if None in stamps else "".join(map(str, stamps))
         self.keypoint_names = _agreed([source.keypoint_names for source in sources])
+        self._renumberings: list[Any] = [
+            any(old != new for old, new in ids.items()) and Renumbering(ids, 255 in ids) for ids in self.class_maps
+        ]
+        pairs = list(zip(sources, self.class_maps, strict=True))
+        if all(source.thing_classes is not None for source in sources):
+            self.thing_classes = frozenset(ids.get(old, old) for each, ids in pairs for old in each.thing_classes or ())
+        self.class_frequencies = _agreed([source.class_frequencies for source in sources]) or {}
         self.flip_idx = _agreed([source.flip_idx for source in sources])
 
     def __len__(self) -> int:
@@ -89,6 +102,10 @@ class Mixture(Source):
         example, key = dict(self.sources[dataset][record]), self._class_key
         if "masks" not in self.fields:
             example.pop("masks", None)
+        for name in _FURTHER - self.fields:
+            example.pop(name, None)
+        if self._renumberings[dataset] and not _FURTHER.isdisjoint(example):
+            example.update(self._renumberings[dataset].further_fields(example))
         if self.class_names and key is not None and key in example:
             if key == "label" and np.size(example[key]) > 1:
                 raise DataError("The label is a vector, which cannot be merged by name. Give one class number instead.")
@@ -195,7 +212,9 @@ def _agreed(values: Sequence[T]) -> T | None:
 def _shared_fields(sources: Sequence[Source]) -> frozenset[str]:
     fields = [source.fields for source in sources]
     shared = frozenset.intersection(*fields)
-    for field in sorted(frozenset.union(*fields) - shared - _OPTIONAL, key=lambda field: (field == "masks", field)):
+    for field in sorted(
+        frozenset.union(*fields) - shared - _OPTIONAL - _FURTHER, key=lambda field: (field == "masks", field)
+    ):
         has, lacks = (next(n for n, each in enumerate(fields) if (field in each) == want) for want in (True, False))
         if field != "masks":
             raise ConfigError(

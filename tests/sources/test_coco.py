@@ -279,7 +279,6 @@ def test_a_bad_entry_spoils_only_its_record_and_is_announced(tmp_path, caplog, i
         ({"frames": []}, "no 'images'.*'frames'"),
         (coco([], []), "lists no images"),
         (coco(annotations=[annotation("a")]), "not among the images"),
-        (coco(annotations=[{"image_id": 1, "caption": "A cat."}]), "holds captions"),
         (coco(annotations=[{"image_id": 1}]), "No annotation is that of an object"),
         ({**coco(), "categories": [{"id": 1, "name": "a"}, {"id": 1, "name": "b"}]}, "both have the id 1"),
     ],

@@ -63,7 +63,7 @@ CASES = [
     ("yolo-same-stem-two-videos", {"ids": "path"}, {"ids": ["one/frame0", "two/frame0"]}),
     ("yolo-unicode-forms", {}, {"boxes": [[BOX], [BOX]], "classes": [[1], [2]]}),
     ("yolo-yaml-lists-images", {}, one()),
-    ("coco-panoptic", {}, {"error": r"panoptic.*instances_\*.json"}),
+    ("coco-panoptic", {}, {"error": "PNG files.*maps="}),
     ("csv-boxes", {}, {"error": "_annotations.csv holds labels that are not read.*reads COCO JSON"}),
     ("cvat-xml", {}, {"error": "annotations.xml holds labels that are not read"}),
     ("hf-metadata-boxes", {}, {"error": "metadata.jsonl holds labels that are not read"}),

@@ -140,7 +140,7 @@ def test_bad_weights_are_refused(weights, reason):
     ("other", "reason"),
     [
         ([{"image": np.zeros((2, 2, 3)), "label": 0}], "dataset 0 has 'boxes', and dataset 1 has only: image, label"),
-        (Records([[1]], {1: "cat"}, depth=1.0), "dataset 1 has 'depth'"),
+        (Records([[1]], {1: "cat"}, weight=1.0), "dataset 1 has 'weight'"),
         (Records([[1]]), "Dataset 1 has no class names"),
         (Records([[1]], ["cat"]), "must be a mapping"),
         ([], "Dataset 1 of the mixture has no records"),

@@ -108,7 +108,7 @@ UNREADABLE_IMAGE_SUFFIXES = frozenset(
     [".heic", ".heif", ".jxl", ".dng", ".cr2", ".nef", ".arw", ".exr", ".hdr", ".psd", ".dcm", ".tga"]
 )
 OTHER_FILES = Reason("other_files", "Other files")
-_LABEL_MAPS = Reason("unread_label_maps", "Label maps", "No format here reads them.")
+_LABEL_MAPS = Reason("unread_label_maps", "Label maps", "To read them, pass format='label_maps'.")
 _MASK_FOLDERS = re.compile("(mask|label|annotation|gt|gtfine|seg|groundtruth|segmentation(class|object)?)s?")
 _SPLIT_LIST = _unread("Lists of splits", "To apply one, open the folder that holds it and its images, with split=.")
 _EMPTY = Reason("empty_annotations", "Empty annotation files", "Check that writing or copying finished.")

@@ -64,8 +64,9 @@ def _refuse_masks(listing: Listing, root: str) -> None:
     masks = [path for name, path in inside.items() if signatures.is_for_masks(name)]
     if pictures and (masks := [folder for folder in masks if image_files.images(listing, listing.walk(folder))]):
         raise DataError(
-            f"{listing.relative(masks[0])} looks like label maps for {listing.relative(pictures[0])}, and label maps "
-            f"are not read. For the images alone, open {pictures[0]}; if both are classes, pass format='folder'.",
+            f"{listing.relative(masks[0])} looks like label maps for {listing.relative(pictures[0])}, but they do not "
+            "have the images' names, or look like photographs. To read them, pass format='label_maps'. "
+            f"For the images alone, open {pictures[0]}; if both are classes, pass format='folder'.",
             listing.name,
         )
 

@@ -27,6 +27,7 @@ _BUILT_IN = (
     ("converted", "tfds"),
     ("records", "coco", "voc", "yolo"),
     ("hdf5", "wav"),
+    ("label_maps",),
     ("folder",),
 )
 _ALIASES = {

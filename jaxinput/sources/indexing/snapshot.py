@@ -42,7 +42,7 @@ def store(listing: Listing, arguments: Any, source: Source) -> bool:
     if path is None or not isinstance(source, ImageFiles) or _SOURCES.get(type(source).__name__) is not type(source):
         return False
     files = [entry for entries in listing.listed.values() for entry in entries if not entry.is_dir]
-    if len(files) < LEAST_FILES or source.remote or listing.refused:
+    if len(files) < LEAST_FILES or source.remote or listing.refused or source.maps:
         return False
     origins = [origin and paths.join(source.root, origin) for origin in source.index.texts("origins")]
     columns = {**source.index.columns, **source.files.columns, "measured_sizes": source.image_sizes()}
@@ -69,6 +69,7 @@ def store(listing: Listing, arguments: Any, source: Source) -> bool:
         "classes": [list(part.items()) for part in (classes.names, classes.pipeline_ids, classes.problems)],
         "category_ids": list(classes.category_ids.items()),
         "keypoints": [source.keypoint_names, source.flip_idx],
+        "class_frequencies": list(source.class_frequencies.items()),
         "notes": dict(source.notes),
         "file_usage": msgspec.to_builtins(source.file_usage),
         "other_splits": {
@@ -100,7 +101,7 @@ def reopen(listing: Listing, arguments: Any) -> Source | None:
     )
     source.keypoint_names, source.flip_idx = (values and tuple(values) for values in facts["keypoints"])
     source.notes, source.file_usage = facts["notes"], msgspec.convert(facts["file_usage"], FileUsage)
-    source.file_stamps = None
+    source.file_stamps, source.class_frequencies = None, dict(facts.get("class_frequencies", ()))
     for split, changes in facts["other_splits"].items():
         moved = {"path": paths.join(listing.root, changes["path"])} if "path" in changes else {}
         listing.other_splits[split] = changes | moved

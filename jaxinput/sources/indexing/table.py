@@ -3,13 +3,15 @@
 Per image: `ids` and `id_is_text`, `files`, `origins` (its own annotation file, if it has one), `sizes` (as
 annotated; zeros if not), `problems` (why it cannot be read; usually empty) and `starts` (its first instance).
 Per instance: `boxes` (corners, in pixels or as fractions), `categories` (a place in the metadata's `used`),
-`is_crowd`, `areas`, and `mask_spans` (where its mask is in `masks`).
+`is_crowd`, `areas`, and `mask_spans` (where its mask is in `masks`). Where a dataset has them, `keypoints`, `quads`
+and `segment_ids` are bytes with such spans too, and `further` has each image's other annotations as MessagePack.
 """
 
 import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from jaxinput.errors import MAX_INSTANCES, MAX_PIXELS, ConfigError, DataError
@@ -21,6 +23,7 @@ from jaxinput.sources.indexing import index_file
 
 #: Well past any rounding or overhang, so larger numbers are pixels.
 LARGEST_FRACTION = 2.0
+MAX_KEYPOINTS = 1000
 
 _FAR = 1e18  # Past this, a coordinate or an area would overflow float32 somewhere.
 _ODD_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
@@ -41,6 +44,9 @@ class Table:
         self._used: dict[CategoryId, int] = {}
         self._owners, self._categories, self._mask_lengths = (array.array("i") for _ in range(3))
         self._boxes, self._is_crowd, self._areas, self._masks = (bytearray() for _ in range(4))
+        #: For some records, annotations of the whole image, such as `text`, as plain values.
+        self.further: dict[int, dict[str, Any]] = {}
+        self._blobs: dict[str, tuple[bytearray, array.array]] = {}
 
     def add_image(
         self, image_id: int | str, file: str, *, height: Any = None, width: Any = None, origin: str = ""
@@ -76,8 +82,18 @@ class Table:
         is_crowd: Any = False,
         areas: Any = np.nan,
         masks: Sequence[Any] | None = None,
+        further: Mapping[str, Sequence[bytes]] | None = None,
     ) -> None:
-        """`boxes` are (ymin, xmin, ymax, xmax). A NaN area means the box's, and an empty mask means none."""
+        """`boxes` are (ymin, xmin, ymax, xmax). A NaN area means the box's, and an empty mask means none.
+
+        `further` may have each instance's `keypoints` (float32 y, x, visibility), `quads` (float32 y, x) or
+        `segment_ids` (int32) as bytes, in the unit of the boxes. Empty ones mean no keypoints, or the box's corners.
+        """
+        for name, values in (further or {}).items():
+            data, lengths = self._blobs.setdefault(name, (bytearray(), array.array("i")))
+            lengths.frombytes(bytes(lengths.itemsize * (len(self._owners) - len(lengths))))
+            lengths.extend(map(len, values))
+            data += b"".join(values)
         boxes = _bounded(np.asarray(boxes, np.float64).reshape(-1, 4))
         with np.errstate(invalid="ignore"):
             box_areas = np.prod(boxes[:, 2:] - boxes[:, :2], axis=1)
@@ -132,6 +148,15 @@ class Table:
         if self._masks:
             columns["masks"] = np.frombuffer(self._masks, np.uint8)
             columns["mask_spans"] = np.stack([mask_starts[order], mask_ends[order]], axis=1)
+        for name, (data, own) in self._blobs.items():
+            if data:
+                lengths = np.pad(np.frombuffer(own, np.int32), (0, len(owners) - len(own)))
+                ends = np.cumsum(lengths, dtype=np.int64)
+                columns[name], columns[f"{name}.longest"] = np.frombuffer(data, np.uint8), lengths.max(keepdims=True)
+                columns[f"{name}.spans"] = np.stack([(ends - lengths)[order], ends[order]], axis=1)
+        if keys := sorted({key for values in self.further.values() for key in values}):
+            values = (msgspec.msgpack.encode(self.further.get(record, {})) for record in range(len(self.ids)))
+            columns |= index_file.pack("further", values) | index_file.pack("further.keys", keys)
         if (numbers := numeric_ids(self.ids)) is not None:
             columns["numeric_ids"] = numbers
         return columns, {"used": list(self._used), "notes": self.notes}
@@ -171,6 +196,22 @@ def corners(values: Any, box_format: str) -> np.ndarray:
         with np.errstate(invalid="ignore"):
             boxes[:, 2:] += boxes[:, :2]
     return boxes
+
+
+def quads_of(boxes: np.ndarray, degrees: Any = 0) -> np.ndarray:
+    """[N, 4, 2]: the corners as (y, x), clockwise from the top left, after a clockwise turn about the centre."""
+    corners = boxes[:, [0, 1, 0, 3, 2, 3, 2, 1]].reshape(-1, 4, 2)
+    if not np.any(degrees):
+        return corners
+    with np.errstate(invalid="ignore"):
+        centres, angles = corners.mean(axis=1, keepdims=True), np.radians(degrees).reshape(-1, 1)
+        y, x = np.moveaxis(corners - centres, 2, 0)
+        return centres + np.stack([x * np.sin(angles) + y * np.cos(angles), x * np.cos(angles) - y * np.sin(angles)], 2)
+
+
+def as_blobs(values: np.ndarray) -> list[bytes]:
+    """Each instance's points, for `add_instances`."""
+    return [each.tobytes() for each in _bounded(values).astype(np.float32)]
 
 
 def turned(boxes: np.ndarray, degrees: np.ndarray) -> np.ndarray:

@@ -14,15 +14,14 @@ from jaxinput.ops import mask_codecs
 from jaxinput.sources.discovery.classes import CategoryId, category_id
 from jaxinput.sources.discovery.listing import some
 from jaxinput.sources.discovery.pairing import portable
-from jaxinput.sources.formats.coco import json_stream
+from jaxinput.sources.formats.coco import further, json_stream
 from jaxinput.sources.indexing import index_file
-from jaxinput.sources.indexing.table import Table, box_format_notes, corners, turned
+from jaxinput.sources.indexing.table import Table, as_blobs, box_format_notes, corners, quads_of, turned
 
 Id = int | float | str | None
 
 _SHORTEST_MASK = len("[1,1,1,1]")  # Anything shorter is a way to write "none": null, [], [[]], "" or {}.
 _FLAGS = {None: False, "": False, "false": False, "true": True}
-_NOT_ZERO = re.compile(rb"[1-9]")
 _CATEGORIES = re.compile(r'"categories"\s*:\s*(?=\[)')
 
 
@@ -32,6 +31,8 @@ class _Image(msgspec.Struct, gc=False):
     coco_url: Any = None
     height: Any = None
     width: Any = None
+    neg_category_ids: Any = None
+    not_exhaustive_category_ids: Any = None
 
 
 class _Attributes(msgspec.Struct, gc=False):
@@ -49,7 +50,8 @@ class _Annotation(msgspec.Struct, gc=False):
     attributes: _Attributes | list[Any] | str | float | bool | None = None
     ignore: Any = None
     keypoints: msgspec.Raw = msgspec.Raw(b"")
-    segments_info: msgspec.Raw = msgspec.Raw(b"")
+    segments_info: "list[_Annotation] | None" = None
+    file_name: Any = None
     caption: Any = None
 
 
@@ -58,6 +60,8 @@ class _Category(msgspec.Struct):
     name: Id = None
     supercategory: Any = None
     keypoints: Any = None
+    isthing: Any = None
+    frequency: Any = None
 
 
 _DECODERS: dict[str, msgspec.json.Decoder] = {
@@ -118,7 +122,11 @@ class _Parser:
         self._problems: dict[int, str] = {}
         self._annotation_ids = array.array("q")
         self._text_ids: dict[str, int] = {}
-        self._good = self._ignored = self._with_keypoints = 0
+        self._good = self._ignored = 0
+        self._bad_keypoints: list[Any] = []
+        # By owner.
+        self._captions: dict[int, list[str]] = {}
+        self._segment_files: dict[int, str] = {}
 
     def add_images(self, images: list[_Image]) -> None:
         table = self.table
@@ -137,6 +145,12 @@ class _Parser:
                 file if image_id is None else image_id, file, height=image.height, width=image.width
             )
             self._urls.append(url)
+            lists = {"negative": image.neg_category_ids, "not_exhaustive": image.not_exhaustive_category_ids}
+            for name, values in lists.items():
+                if isinstance(values, list):
+                    ids = (category_id(each) for each in values if isinstance(each, int | float | str))
+                    known = [each for each in ids if isinstance(each, str) or abs(each) < 2**63]
+                    table.further.setdefault(record, {})[f"{name}_classes"] = known
             if not file and not url:
                 table.problems[record] = problem
             if earlier is not None:
@@ -148,6 +162,8 @@ class _Parser:
                 self._records[image_id] = record
 
     def add_annotations(self, annotations: list[_Annotation]) -> None:
+        if any(item.caption is not None or item.segments_info is not None for item in annotations):
+            annotations = [item for item in annotations if not self._added_to_image(item)]
         try:
             self._annotation_ids.extend(array.array("q", [item.id for item in annotations]))
         except (TypeError, OverflowError):
@@ -174,16 +190,51 @@ class _Parser:
                 f"Objects that are marked 'ignore' are read as ordinary ones, as by pycocotools ({self._ignored:,}). "
                 "Pass ignore_as_crowd=True to have training drop them and scoring ignore them."
             )
-        if self._with_keypoints:
-            table.notes["unread_fields"] = f"The keypoints of {self._with_keypoints:,} objects are not read."
+        if self._bad_keypoints:
+            table.notes["unread_fields"] = (
+                "Keypoints that are not triples of x, y and visibility are read as unlabelled "
+                f"({len(self._bad_keypoints):,}: annotations {some(self._bad_keypoints)})."
+            )
+        for owner, captions in self._captions.items():
+            if records[owner] >= 0:
+                table.further.setdefault(int(records[owner]), {}).setdefault("text", []).extend(captions)
         self._note_repeated_annotation_ids()
         columns, metadata = table.finish(records, drop_duplicates=drop_duplicates)
         table.notes.update(box_format_notes(columns, self.box_format))
         if any(self._urls):
             columns.update(index_file.pack("urls", self._urls))
-        return columns, {**metadata, **_class_facts(self.categories)}
+        if files := {int(records[owner]): name for owner, name in self._segment_files.items() if records[owner] >= 0}:
+            columns.update(
+                index_file.pack("segment_files", (files.get(record, "") for record in range(len(table.ids))))
+            )
+        return columns, {
+            **metadata,
+            **_class_facts(self.categories),
+            "only_captions": bool(self._captions and not self._good),
+        }
 
-    def _add_regular(self, annotations: list[_Annotation]) -> None:
+    def _added_to_image(self, item: _Annotation) -> bool:
+        """Takes an annotation that is a caption, or all the segments of an image."""
+        if item.bbox is not None or (item.caption is None and item.segments_info is None):
+            return False
+        owner = self._owners.setdefault(item.image_id, len(self._owners))
+        if isinstance(item.caption, str):
+            self._captions.setdefault(owner, []).append(item.caption.strip().encode(errors="replace").decode())
+        elif item.segments_info is None:
+            self._problems.setdefault(owner, f"The caption {item.caption!r:.60} is not text. Fix or remove it.")
+        elif owner in self._segment_files or not item.file_name or not isinstance(item.file_name, str):
+            self._problems.setdefault(owner, "The image needs one panoptic annotation, with the file_name of its PNG.")
+        elif not all(isinstance(each.id, int) and 0 < each.id < 2**31 for each in item.segments_info):
+            self._problems.setdefault(owner, "A segment's id is not a whole number from 1. Correct it.")
+        else:
+            self._segment_files[owner] = portable(item.file_name)
+            for each in item.segments_info:
+                each.image_id = item.image_id
+            segments = [each for each in item.segments_info if self._made_regular(each)]
+            self._add_regular(segments, {"segment_ids": [np.int32(each.id).tobytes() for each in segments]})
+        return True
+
+    def _add_regular(self, annotations: list[_Annotation], blobs: dict[str, list[bytes]] | None = None) -> None:
         """The fast path. It raises, before it has added anything, if an annotation needs `_made_regular`."""
         if not annotations:
             return
@@ -193,12 +244,17 @@ class _Parser:
         categories = [item.category_id for item in annotations]
         if values.shape[1:] != (4,) or areas.ndim + is_crowd.ndim != 2 or set(map(type, categories)) - {int, str}:
             raise ValueError("irregular annotations")
-        boxes = corners(values, self.box_format)
+        boxes, blobs = corners(values, self.box_format), dict(blobs or {})
         if any(item.attributes for item in annotations):
-            boxes = turned(boxes, np.array([_rotation(item) for item in annotations], np.float64))
+            degrees = np.array([_rotation(item) for item in annotations], np.float64)
+            blobs |= {"quads": as_blobs(quads_of(boxes, degrees))} if degrees.any() else {}
+            boxes = turned(boxes, degrees)
         ignored = np.array([_is_set(item.ignore) if item.ignore else False for item in annotations]) & (is_crowd == 0)
         self._ignored += int(ignored.sum())
-        self._with_keypoints += sum(bool(_NOT_ZERO.search(item.keypoints)) for item in annotations if item.keypoints)
+        if any(item.keypoints for item in annotations):
+            points = [further.keypoints(item.keypoints) if item.keypoints else b"" for item in annotations]
+            self._bad_keypoints += [item.id for item, each in zip(annotations, points, strict=True) if each is None]
+            blobs["keypoints"] = [each or b"" for each in points]
         known = {value: category_id(value) for value in set(categories)}
         owners = self._owners
         self.table.add_instances(
@@ -208,14 +264,12 @@ class _Parser:
             is_crowd=(is_crowd != 0) | (ignored & self.ignore_as_crowd),
             areas=areas,
             masks=[mask if len(mask := item.segmentation) >= _SHORTEST_MASK else b"" for item in annotations],
+            further=blobs,
         )
         self._good += len(annotations)
 
     def _made_regular(self, item: _Annotation) -> bool:
         """Mends an annotation in place, or notes why its image cannot be read."""
-        if item.bbox is None and (item.segments_info or item.caption is not None):
-            kind = "captions" if item.caption is not None else "panoptic segments"
-            raise DataError(f"This file holds {kind}, which are not read. Open the dataset's instances_*.json.")
         field = "bbox"
         try:
             if item.bbox in (None, []) and len(item.segmentation) >= _SHORTEST_MASK:
@@ -305,4 +359,12 @@ def _class_facts(categories: Sequence[_Category]) -> dict[str, Any]:
             parents.append(str(first.name))
     skeletons = {tuple(map(str, each.keypoints)) for each in categories if isinstance(each.keypoints, list)} - {()}
     keypoint_names = list(skeletons.pop()) if len(skeletons) == 1 else None
-    return {"declared": list(declared.items()), "parents": parents, "keypoint_names": keypoint_names}
+    return {
+        "declared": list(declared.items()),
+        "parents": parents,
+        "keypoint_names": keypoint_names,
+        "things": [category_id(each.id) for each in categories if each.isthing is None or _is_set(each.isthing)],
+        "frequencies": [
+            (category_id(each.id), each.frequency) for each in categories if each.frequency in ("r", "c", "f")
+        ],
+    }

@@ -14,8 +14,8 @@ from jaxinput.source import Source
 from jaxinput.sources import orientation, paths
 from jaxinput.sources.discovery import class_lists, classes, named_images, signatures, split_names, splits, text
 from jaxinput.sources.discovery.listing import Listing, PathLike, Reason, by_folder, spread
-from jaxinput.sources.formats.coco import coco_json
-from jaxinput.sources.image_sources import AnnotatedImages
+from jaxinput.sources.formats.coco import coco_json, further
+from jaxinput.sources.image_sources import AnnotatedImages, LabelledImages
 from jaxinput.sources.indexing import index_store, table
 from jaxinput.sources.indexing.index_file import Index
 from jaxinput.sources.storage import Entry
@@ -36,6 +36,7 @@ def open(
     listing: Listing,
     *,
     images: PathLike | None = None,
+    maps: PathLike | None = None,
     split: str | None = None,
     class_names: classes.ClassNames | None = None,
     class_offset: int | None = None,
@@ -63,7 +64,10 @@ def open(
     )
     if class_names is None and training and (theirs := _training_classes(listing, training, class_offset)):
         class_map = class_lists.follow_training(listing, class_map, theirs, training.path)
-    source = AnnotatedImages.of(
+    segments = {}
+    if "segment_ids" in index:
+        segments["segment_map"] = further.segment_maps(listing, index.texts("segment_files"), file.path, maps)
+    source = (LabelledImages if facts.get("only_captions") else AnnotatedImages).of(
         listing,
         index,
         pictures,
@@ -72,7 +76,11 @@ def open(
         classes=class_map,
         exif=exif,
         check_sizes=check_sizes,
+        maps=segments,
     )
+    ids = class_map.pipeline_ids
+    source.thing_classes = frozenset(ids[key] for key in facts["things"] if key in ids) if segments else None
+    source.class_frequencies = {ids[key]: value for key, value in facts.get("frequencies", ()) if key in ids}
     source.keypoint_names = tuple(facts.get("keypoint_names") or ()) or None
     return source
 
@@ -107,9 +115,11 @@ def _index(listing: Listing, file: Entry, box_format: str, ignore_as_crowd: bool
             raise error.at(file.path) from None
 
     is_plain = not (ignore_as_crowd or drop_duplicates or listing.encoding)
-    missed = "did not apply CVAT's rotations, and read all legacy text as Windows-1252"
+    missed = (
+        "read no keypoints or LVIS's lists, did not apply CVAT's rotations, and read all legacy text as Windows-1252"
+    )
     return index_store.load(
-        "coco-2",
+        "coco-3",
         build,
         storage=listing.storage,
         root=paths.parent(file.path),

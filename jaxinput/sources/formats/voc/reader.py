@@ -10,16 +10,14 @@ from jaxinput.source import Source
 from jaxinput.sources import orientation, paths
 from jaxinput.sources.discovery import class_lists, classes, image_files, pairing, splits
 from jaxinput.sources.discovery.listing import ANY_DEPTH, Listing, PathLike, Reason, some
+from jaxinput.sources.formats.label_maps import palettes
+from jaxinput.sources.formats.label_maps import reader as label_maps
 from jaxinput.sources.formats.voc import layout, voc_xml
 from jaxinput.sources.image_sources import AnnotatedImages
 from jaxinput.sources.indexing import index_store, table
 from jaxinput.sources.storage import Entry
 
 _CLASS_LISTS = ("class_names.txt", "labelmap.txt", "classes.txt", "labels.txt", "predefined_classes.txt")
-_CHALLENGE_CLASSES = (
-    "aeroplane bicycle bird boat bottle bus car cat chair cow diningtable dog horse motorbike person "
-    "pottedplant sheep sofa train tvmonitor"
-)
 _BARE_IMAGES = Reason(
     "images_without_annotations",
     "Images without an XML file",
@@ -78,8 +76,10 @@ def open(
             elif annotation.objects:
                 names, boxes, rotations, difficult = zip(*annotation.objects, strict=True)
                 corners = table.corners(boxes, box_format)
+                quads = {"quads": table.as_blobs(table.quads_of(corners, rotations))} if any(rotations) else None
                 corners = table.turned(corners, np.array(rotations)) if any(rotations) else corners
-                found.add_instances([record] * len(names), corners, names, is_crowd=difficult_as_crowd and difficult)
+                is_crowd = difficult_as_crowd and difficult
+                found.add_instances([record] * len(names), corners, names, is_crowd=is_crowd, further=quads)
         if encoding_note:
             found.notes["encoding"] = encoding_note
         if tags := sorted({f"<{tag}>" for annotation in annotations for tag in annotation.unread_tags}):
@@ -113,10 +113,15 @@ def open(
         class_map = classes.resolve(
             {name: name for name in sorted(used)}, where=root, used=used, class_names=class_names
         )
+    pictures = pairing.or_missing(listing, [paths.join(root, name) for name in index.texts("files")])
+    tops = {paths.parent(paths.parent(file.path)) for file in files}
+    is_challenge = set(used) <= set(palettes.VOC_NAMES.values())
+    maps = label_maps.for_voc(listing, pictures, tops, is_challenge, class_map.names)
     return AnnotatedImages.of(
         listing,
         index,
-        pairing.or_missing(listing, [paths.join(root, name) for name in index.texts("files")]),
+        pictures,
+        maps=maps,
         name=listing.name,
         root=root,
         classes=class_map,
@@ -174,7 +179,7 @@ def _classes(
             break
     else:
         names = _names_in_all_splits(listing, root, every, files, used)
-        challenge = _CHALLENGE_CLASSES.split()
+        challenge = list(palettes.VOC_NAMES.values())
         is_challenge = paths.basename(folder) == "Annotations" and set(names) <= set(challenge)
         found = classes.resolve({name: name for name in (challenge if is_challenge else names)}, where=root, used=used)
     if label_map is None:

@@ -11,6 +11,7 @@ from jaxinput.sources import paths
 from jaxinput.sources.discovery import class_lists, pairing, split_names, text
 from jaxinput.sources.discovery.classes import CategoryId, category_id
 from jaxinput.sources.discovery.listing import Listing
+from jaxinput.sources.indexing.table import MAX_KEYPOINTS
 from jaxinput.sources.storage import Entry
 
 _YAML_SUFFIXES = (".yaml", ".yml")
@@ -30,6 +31,8 @@ class Description:
     names: dict[CategoryId, str]
     num_classes: int | None
     has_keypoints: bool = False
+    #: The number of keypoints, and of numbers for each.
+    keypoint_shape: tuple[int, int] | None = None
     keypoint_names: tuple[str, ...] | None = None
     flip_idx: tuple[int, ...] | None = None
 
@@ -90,6 +93,7 @@ def _yaml(path: str, content: str) -> Description:
         names=_names(settings.get("names"), path),
         num_classes=_count(settings.get("nc")),
         has_keypoints=bool(settings.get("kpt_shape")),
+        keypoint_shape=_keypoint_shape(settings.get("kpt_shape")),
         keypoint_names=tuple(map(str, keypoint_names)) if isinstance(keypoint_names, list) else None,
         flip_idx=_flip_idx(settings.get("flip_idx"), path),
     )
@@ -139,3 +143,9 @@ def _names(names: Any, where: str) -> dict[CategoryId, str]:
     if not pairs or not all(isinstance(name, str) and re.fullmatch("[0-9]{1,9}", str(key)) for key, name in pairs):
         raise DataError("names: must be a list of class names, or a mapping from number to name.", where)
     return {category_id(key): name for key, name in pairs}
+
+
+def _keypoint_shape(value: Any) -> tuple[int, int] | None:
+    numbers = [int(word) for word in re.findall(r"[0-9]{1,9}", str(value))] if isinstance(value, list | str) else []
+    is_valid = len(numbers) == 2 and 0 < numbers[0] <= MAX_KEYPOINTS and numbers[1] in (2, 3)
+    return (numbers[0], numbers[1]) if is_valid else None

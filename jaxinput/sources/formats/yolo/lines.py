@@ -8,7 +8,8 @@ import numpy as np
 
 from jaxinput.errors import MAX_INSTANCES, ConfigError, DataError
 from jaxinput.sources.discovery import text
-from jaxinput.sources.indexing.table import LARGEST_FRACTION, Table, not_a_fraction
+from jaxinput.sources.discovery.listing import some
+from jaxinput.sources.indexing.table import LARGEST_FRACTION, MAX_KEYPOINTS, Table, as_blobs, not_a_fraction
 
 _MOST = 0.9
 _SEPARATOR = re.compile(r"[,;](\s|$)|;")
@@ -24,11 +25,11 @@ class Lines:
     """Gathers the lines of all files, and then adds their objects to `table`.
 
     With `line_format="box"`, all after a line's first four numbers is passed over. With "polygon", more than four
-    are a polygon.
+    are a polygon. With "pose" they are keypoints, and `shape` is the dataset's kpt_shape.
     """
 
-    def __init__(self, table: Table, line_format: str) -> None:
-        self._table, self._format = table, line_format
+    def __init__(self, table: Table, line_format: str, shape: tuple[int, int] | None = None) -> None:
+        self._table, self._format, self._shape = table, line_format, shape
         self._records, self._numbers, self._classes = (array.array("i") for _ in range(3))
         self._values, self._starts = array.array("d"), array.array("q", [0])
         self._ends_in_integer = bytearray()
@@ -64,7 +65,7 @@ class Lines:
         first_four = values[starts[:-1, None] + np.arange(4)]
         long = np.flatnonzero(counts > 4).tolist()
         rows = [values[starts[row] : starts[row + 1]] for row in long]
-        reading = self._judge(long, rows) if long and self._format == "auto" else "polygon"
+        reading = self._judge(long, rows) if long and self._format == "auto" else self._format
 
         with np.errstate(invalid="ignore"):
             centres, halves = first_four[:, 1::-1], first_four[:, :1:-1] / 2
@@ -85,10 +86,39 @@ class Lines:
                 self._refuse(self._records[row], self._numbers[row], cause)
         good = np.flatnonzero(~np.isin(records, list(self._table.problems)))
         categories = np.frombuffer(self._classes, np.int32)[good].tolist()
+        further = {}
+        if reading == "pose":
+            points = self._keypoints(long, rows)
+            further["keypoints"] = [points.get(row, b"") for row in good.tolist()]
+        elif reading == "polygon" and len(good) and (counts[good] == 8).all():
+            further["quads"] = as_blobs(values[starts[good, None] + np.arange(8)].reshape(-1, 4, 2)[..., ::-1])
         self._table.add_instances(
-            records[good].tolist(), boxes[good], categories, masks=[masks[row] for row in good.tolist()]
+            records[good].tolist(),
+            boxes[good],
+            categories,
+            masks=[masks[row] for row in good.tolist()],
+            further=further,
         )
         self._note_corners(first_four[good][counts[good] == 4])
+
+    def _keypoints(self, long: list[int], rows: list[np.ndarray]) -> dict[int, bytes]:
+        """Points without a visibility are visible, unless they are negative or at (0, 0)."""
+        usual = int(np.bincount([4, *map(len, rows), *map(len, rows)]).argmax()) - 4
+        count, width = self._shape or (min(usual // 3, MAX_KEYPOINTS), 3)
+        points, others = {}, []
+        for row, numbers in zip(long, rows, strict=True):
+            if len(numbers) != 4 + count * width or not np.isfinite(numbers).all():
+                others.append(f"{self._table.origin(self._records[row])}, line {self._numbers[row]}")
+                continue
+            own = numbers[4:].reshape(count, width)
+            visible = own[:, 2] if width == 3 else 2.0 * (own.any(axis=1) & (own >= 0).all(axis=1))
+            (points[row],) = as_blobs(np.stack([own[:, 1], own[:, 0], visible], axis=1)[None])
+        if others:
+            self._table.notes["unread_fields"] = (
+                f"Lines do not have {count} keypoints of {width} numbers, so theirs are read as unlabelled "
+                f"({len(others):,}: {some(others)}). Correct them, or kpt_shape."
+            )
+        return points
 
     def _parse(self, words: list[str]) -> tuple[int, list[float], bool]:
         words = words[:5] if self._format == "box" else words
@@ -111,9 +141,9 @@ class Lines:
         alike = [numbers for numbers in rows if len(numbers) == usual]
         example = f"as in {self._table.origin(self._records[long[0]])!r}"
         if sum(map(_is_pose, alike)) >= _MOST * len(rows):
-            self._table.notes["unread_fields"] = (
-                f"Lines have a box and {(usual - 4) // 3} keypoints, {example}. The keypoints are not read. If the "
-                "lines are polygons, pass line_format='polygon'."
+            self._table.notes["two_readings"] = (
+                f"Lines are read as a box and {(usual - 4) // 3} keypoints, {example}. Add kpt_shape to the YAML file "
+                "to silence this; or, if they are polygons, pass line_format='polygon'."
             )
             return "pose"
         is_tracked = usual == 6 and len(alike) == len(self._records) and all(self._ends_in_integer)
@@ -130,7 +160,7 @@ class Lines:
         if reading == "pose":
             return (
                 None
-                if _is_pose(numbers)
+                if self._format == "pose" or _is_pose(numbers)
                 else "It is no box with keypoints, as the other lines are. Correct or remove the line."
             )
         if reading == "tracks":

@@ -40,8 +40,7 @@ def open(
     found = layout.find(listing, split, images)
     has_keypoints = bool(found.description and found.description.has_keypoints)
     if has_keypoints and line_format == "auto":
-        line_format = "box"
-        listing.note("unread_fields", "The keypoints after each box are not read.")
+        line_format = "pose"
     index = _index(listing, found, line_format, bool(drop_duplicates), ids)
     listing.claim(label for _, label in found.pairs if label)
     if bare := [picture.path for picture, label in found.pairs if label is None and picture.size >= 0]:
@@ -62,6 +61,7 @@ def open(
 
 def _index(listing: Listing, found: layout.Layout, line_format: str, drop_duplicates: bool, ids: str) -> Index:
     root, storage = found.root, listing.storage
+    shape = found.description.keypoint_shape if found.description else None
     pictures, labels = [picture for picture, _ in found.pairs], [label for _, label in found.pairs]
 
     def read(label: Entry | None) -> bytes | DataError:
@@ -72,7 +72,7 @@ def _index(listing: Listing, found: layout.Layout, line_format: str, drop_duplic
 
     def build() -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         records = table.Table()
-        parsed = lines.Lines(records, line_format)
+        parsed = lines.Lines(records, line_format, shape)
         contents = progress(storage.map(read, labels, near=root), label="Indexing labels", total=len(labels))
         record_ids = table.record_ids([picture.path for picture in pictures], ids)
         for record_id, (picture, label), content in zip(record_ids, found.pairs, contents, strict=True):
@@ -91,17 +91,17 @@ def _index(listing: Listing, found: layout.Layout, line_format: str, drop_duplic
         "yolo-1",
         [has_keypoints, []],
         usable=lambda old: not len(old["problems"]),
-        missed=lambda old: "took keypoints without kpt_shape for polygons" if "masks" in old else "",
+        missed=lambda old: "read no keypoints or turned boxes" if has_keypoints or "masks" in old else "",
     )
-    is_plain = line_format == ("box" if has_keypoints else "auto") and not drop_duplicates and ids == "stem"
+    is_plain = line_format == ("pose" if has_keypoints else "auto") and not drop_duplicates and ids == "stem"
     return index_store.load(
-        "yolo-2",
+        "yolo-3",
         build,
         storage=storage,
         root=root,
         files=[label for label in labels if label],
         listed=pictures,
-        settings=[line_format, drop_duplicates, ids],
+        settings=[line_format, drop_duplicates, ids, shape],
         former=former if is_plain else None,
     )
 

@@ -1,0 +1,1 @@
+"""Images with label maps or depth in image files of their own."""
