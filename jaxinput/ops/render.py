@@ -200,6 +200,14 @@ def _draw(
             _blend_columns(blended, offsets, weights, 3, scale, bias, line)
         elif taps == 4:
             _blend_columns(blended, offsets, weights, 4, scale, bias, line)
+        elif taps == 5:
+            _blend_columns(blended, offsets, weights, 5, scale, bias, line)
+        elif taps == 6:
+            _blend_columns(blended, offsets, weights, 6, scale, bias, line)
+        elif taps == 7:
+            _blend_columns(blended, offsets, weights, 7, scale, bias, line)
+        elif taps == 8:
+            _blend_columns(blended, offsets, weights, 8, scale, bias, line)
         else:
             _blend_columns(blended, offsets, weights, taps, scale, bias, line)
         if clip:
@@ -228,6 +236,14 @@ def _blend_rows(pixels: np.ndarray, index: np.ndarray, weight: np.ndarray, first
         c, d, w, z = pixels[index[2], first:], pixels[index[3], first:], weight[2], weight[3]
         for x in range(len(out)):
             out[x] = np.float32(a[x]) * u + np.float32(b[x]) * v + np.float32(c[x]) * w + np.float32(d[x]) * z
+    while done + 2 < len(index):  # The same sums in the same order, in fewer passes.
+        a, b, c = pixels[index[done], first:], pixels[index[done + 1], first:], pixels[index[done + 2], first:]
+        u, v, w = weight[done], weight[done + 1], weight[done + 2]
+        if u == 0 or v == 0 or w == 0:
+            break
+        for x in range(len(out)):
+            out[x] = out[x] + np.float32(a[x]) * u + np.float32(b[x]) * v + np.float32(c[x]) * w
+        done += 3
     for k in range(done, len(index)):
         a, u = pixels[index[k], first:], weight[k]
         if u != 0:

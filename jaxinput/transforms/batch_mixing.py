@@ -90,7 +90,8 @@ class MixRows(BatchStep):
         # With the channels merged into the rows, the innermost axis is long enough for vector units.
         rows = images.reshape(*images.shape[:2], -1)
         top, left, bottom, right = (boxes[:, c, None, None] for c in range(4))
-        y, x = xp.arange(rows.shape[1])[:, None], xp.arange(rows.shape[2]) // images.shape[3]
+        left, right = left * images.shape[3], right * images.shape[3]
+        y, x = xp.arange(rows.shape[1])[:, None], xp.arange(rows.shape[2])
         blended = _between(rows, rows[::-1], xp.where(bottom > top, 0, shares[:, None, None]))
         mixed = xp.where((top <= y) & (y < bottom) & (left <= x) & (x < right), rows[::-1], blended)
         changed = {
