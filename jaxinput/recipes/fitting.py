@@ -28,7 +28,7 @@ def require_one_of(source: Source, fields: Sequence[str], recipe: Recipe, mode: 
     """A user's own transform may make the field. A list with one is refused only when a record turns out to lack it."""
     if not all(map(source.known_to_lack, fields)):
         return
-    if any(is_users(each) and each not in recipe._own_transforms(mode) for each in recipe.transforms(mode)):
+    if any(is_users(each) and each.name != "tokenize" for each in recipe.transforms(mode)):
         return
     present = ", ".join(sorted(name for name in source.fields if not name.startswith("_")))
     raise ConfigError(

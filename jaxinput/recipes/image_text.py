@@ -14,7 +14,7 @@ from jaxinput.settings import Channels, Natural, Positive, Size, Threshold, heig
 from jaxinput.source import Source
 from jaxinput.transforms.base import Transform
 from jaxinput.transforms.resizes import Interpolation
-from jaxinput.transforms.text import MaxTokens, Token, utf8_tokens
+from jaxinput.transforms.text import MaxTokens, Token, tokenizing, utf8_tokens
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -71,7 +71,7 @@ class ImageText(ImageRecipe):
         train = mode == "train"
         text = [
             t.PickCaption(number=None if train else self.eval_caption),
-            t.Apply(self.tokenize if callable(self.tokenize) else utf8_tokens, key="caption", name="tokenize"),
+            tokenizing(self.tokenize if callable(self.tokenize) else utf8_tokens),
             t.PadTokens(max_tokens=self.max_tokens, pad_token=self.pad_token, keep_last_token=self.keep_last_token),
         ]
         return [

@@ -1,7 +1,9 @@
 """Captions: one is picked, the user's function tokenizes it, and the tokens are brought to one length."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar
 
 import msgspec
@@ -11,6 +13,7 @@ from jaxinput import counters
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.example import Example, require
 from jaxinput.transforms.base import Map, RandomMap
+from jaxinput.transforms.user import Apply
 
 MaxTokens = Annotated[int, msgspec.Meta(ge=1, le=2**20)]
 Token = Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)]
@@ -95,6 +98,22 @@ class PadTokens(Map):
             message = "The tokenizer seems to pad, and `token_mask` is true on that padding. Turn that off."
             counters.count("captions_padded_already", message)
         return ids
+
+
+def tokenizing(tokenize: Callable[..., Any]) -> Apply:
+    """The transform that runs it on `caption`. Only an argument named `rng` gets the generator.
+
+    The signatures of compiled tokenizers seem to ask for a second argument, which is a second text.
+    """
+    try:
+        draws = "rng" in inspect.signature(tokenize).parameters
+    except (TypeError, ValueError):
+        draws = False
+    return Apply(tokenize if draws else functools.partial(_on_text, tokenize), key="caption", name="tokenize")
+
+
+def _on_text(tokenize: Callable[[str], Any], text: str) -> Any:
+    return tokenize(text)
 
 
 def utf8_tokens(text: str) -> np.ndarray:

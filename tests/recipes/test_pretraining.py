@@ -1,5 +1,6 @@
 """`ImageText` and `MultiView`."""
 
+import inspect
 import types
 from unittest import mock
 
@@ -33,6 +34,22 @@ def tokens(text, tokenize="bytes", **settings):
 )
 def test_what_tokenizers_return_is_understood(result):
     assert tokens("a", lambda text: result, max_tokens=3, pad_token=9) == ([7, 8, 9], 2)
+
+
+def test_only_an_argument_named_rng_gets_the_generator():
+    def encode(*texts):
+        return [len(texts)]
+
+    encode.__signature__ = inspect.signature(lambda self, text, pair=None: None)  # As `tokenizers` shows it.
+    assert tokens("a", encode, max_tokens=1) == ([1], 1)
+    assert tokens("a", lambda text, rng: [int(rng.random() < 1)], max_tokens=1) == ([1], 1)
+
+
+def test_cocos_captions_reach_the_batch(shared):
+    source = jaxinput.open_source(shared / "data/coco/captions.json")
+    batch = jaxinput.load("clip", data=source, global_batch_size=8, tokenize="bytes", max_tokens=200).batch_at(0)
+    for index, ids, mask in zip(*(np.asarray(batch[key]) for key in ("index", "tokens", "token_mask")), strict=True):
+        assert bytes((ids[mask][1:-1] - 3).tolist()).decode() in source[index]["text"]
 
 
 def test_a_long_caption_is_cut_and_counted():

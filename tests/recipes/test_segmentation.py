@@ -229,6 +229,21 @@ def test_the_presets_ground_truth_scores_in_full_on_photographs(preset, coco):
     assert own_scores(loader)[EVALUATORS[loader.recipe.task][2]] >= 0.98
 
 
+@pytest.mark.parametrize(
+    ("preset", "data", "settings"),
+    [
+        ("segmentation", "semantic/ade20k", {"reduce_zero_label": True}),
+        ("segmentation", "semantic/cityscapes_mmseg", {}),
+        ("segmentation", "panoptic/panopticapi", {"split": "panoptic_examples"}),
+        ("panoptic", "panoptic/panopticapi", {"split": "panoptic_examples"}),
+        ("depth", "depth/seven_scenes", {"depth_unit": 0.001}),
+    ],
+)
+def test_the_presets_ground_truth_scores_in_full_on_stored_maps(preset, data, settings, shared):
+    loader = jaxinput.load(preset, data=shared / "data/foreign" / data, global_batch_size=8, mode="eval", **settings)
+    assert own_scores(loader)[EVALUATORS[loader.recipe.task][2]] >= 0.98
+
+
 def test_the_example_learns(shapes, monkeypatch, capsys):
     arguments = ["--data", shapes.name, "--eval-data", shapes.name, "--steps=80", "--batch-size=8", "--image-size=64"]
     monkeypatch.setattr("sys.argv", ["example", *arguments])
