@@ -122,11 +122,13 @@ def test_class_folders_agree_whatever_their_spelling_and_whichever_split_has_mor
     write(
         tmp_path,
         pictures(
-            "train/cat/a.jpg", "train/dog/a.jpg", "val/DOG/a.jpg", "val/yak/a.jpg", "test/dog/a.jpg", "test/emu/a.jpg"
+            "train/cat/a.jpg", "train/dog/a.jpg", "val/DOG/a.jpg", "val/yak/a.jpg", "test/dog/a.jpg", "test/ant/a.jpg"
         ),
     )
-    labels = {split: [int(each["label"]) for each in open_source(tmp_path, split=split)] for split in ("val", "test")}
-    assert labels == {"val": [1, 3], "test": [1, 2]}
+    labels = {
+        split: [int(each["label"]) for each in open_source(tmp_path, split=split)] for split in ("train", "val", "test")
+    }
+    assert labels == {"train": [0, 1], "val": [1, 3], "test": [2, 1]}
 
 
 def test_a_label_map_beside_voc_files_is_followed_when_asked(tmp_path):

@@ -54,7 +54,7 @@ def test_a_folder_of_two_formats_asks_which(tmp_path, path):
     assert [len(open_source(tmp_path, format=name)) for name in ("records", "tfrecord", "coco")] == [2, 2, 1]
 
 
-@pytest.mark.parametrize("name", ["annotations.json", "labels.json", "train.record"])
+@pytest.mark.parametrize("name", ["annotations.json", "labels.json", "train.json", "train.record"])
 def test_an_empty_file_of_labels_does_not_leave_the_images_to_open_alone(tmp_path, name):
     write(tmp_path, {"images/a.jpg": picture(), name: b""})
     with pytest.raises(DataError, match=f"{name}: .*is empty"):

@@ -88,7 +88,13 @@ def declared(listing: Listing, found: Found, *, training_first: bool) -> dict[Ca
             f"The folder {wrappers[0]!r} is taken as a class, beside {some(sorted(found.own - set(wrappers)))}. If the "
             f"classes are the folders inside it, open {paths.join(found.root, wrappers[0])}.",
         )
-    return class_lists.of_folders(listing, found.own, found.others, training_first=training_first)
+    own, others = found.own, found.others
+    split = split_names.in_path(f"{found.root}/.") or split_names.mentioned(paths.basename(found.root))
+    if not training_first:
+        own = {class_of(paths.relative(entry.path, found.root)) for entry in found.members} - {""}
+    elif split.startswith("train"):
+        others = {}
+    return class_lists.of_folders(listing, own, others, training_first=training_first)
 
 
 def class_of(name: str) -> str:

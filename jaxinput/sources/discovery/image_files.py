@@ -107,9 +107,9 @@ def mirrors(listing: Listing, folder: str, old: Sequence[str], new: Sequence[str
     while (name := paths.basename(above)) and (above := paths.parent(above)) and name not in ("", above):
         words = re.split(r"([-_ ])", name.lower())
         if any(word in old and (word != "data" or len(words) == 1) for word in words):
-            twins = {twin.lower(): path for twin, path in listing.subfolders(above).items()}
-            for twin in ("".join(other if word in old else word for word in words) for other in new):
-                if twin in twins and (found := pairing.find(listing, twins[twin], rest or ".")) and found.is_dir:
+            names = ("".join(other if word in old else word for word in words) for other in new)
+            for twin in (twin for name in names for twin in listing.subfolders_named(above, [name])):
+                if (found := pairing.find(listing, twin, rest or ".")) and found.is_dir:
                     yield found.path
         rest = f"{name}/{rest}".rstrip("/")
         if above == paths.parent(above) or (not paths.is_inside(above, listing.root) and rest.count("/") >= 3):
@@ -123,9 +123,12 @@ def folders_for(listing: Listing, labels: str, given: PathLike | None) -> list[s
         names = labels.split("/")
         return [*(paths.join(top, *names[-count:]) for count in (3, 2, 1) if count < len(names) - 1), top]
     above = paths.parent(labels)
-    nearby = [*listing.subfolders(labels).items(), *listing.subfolders(above).items()]
     folders = [labels, *mirrors(listing, labels, LABEL_FOLDERS, IMAGE_FOLDERS)]
-    folders += [*(path for name, path in nearby if name.lower() in IMAGE_FOLDERS), above]
+    folders += [
+        *listing.subfolders_named(labels, IMAGE_FOLDERS),
+        *listing.subfolders_named(above, IMAGE_FOLDERS),
+        above,
+    ]
     while paths.is_inside(above, listing.root) and above != listing.root:
         folders += mirrors(listing, above, LABEL_FOLDERS, IMAGE_FOLDERS)
         above = paths.parent(above)

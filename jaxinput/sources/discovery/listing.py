@@ -6,7 +6,7 @@ import glob
 import os
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from jaxinput.errors import ConfigError, DataError, StorageError
@@ -72,6 +72,8 @@ class Listing:
         self.probed: dict[str, Entry | None] = {}
         self.refused: set[str] = set()
         self._by_path: dict[str, dict[str, Entry]] = {}
+        self._spellings: dict[tuple[str, Callable[[str], str]], dict[str, list[Entry]]] = {}
+        self._has_subfolders: dict[str, bool] = {}
         self._heads: dict[str, bytes] = {}
         self._files: dict[int, list[Entry]] = {}
         self._by_suffix: dict[int, dict[str, list[Entry]]] = {}
@@ -106,6 +108,21 @@ class Listing:
     def subfolders(self, folder: str) -> dict[str, str]:
         """The name and the path of each folder in `folder`."""
         return {entry.name: entry.path for entry in self.listdir(folder) if entry.is_dir}
+
+    def subfolders_named(self, folder: str, names: Iterable[str]) -> list[str]:
+        """The paths of those subfolders that have one of `names` in any letter case, in the order of the listing."""
+        if folder not in self._has_subfolders:
+            self._has_subfolders[folder] = any(entry.is_dir for entry in self.listdir(folder))
+        spellings = self.spellings(folder, str.lower) if self._has_subfolders[folder] else {}
+        return sorted(entry.path for name in names for entry in spellings.get(name, ()) if entry.is_dir)
+
+    def spellings(self, folder: str, fold: Callable[[str], str]) -> dict[str, list[Entry]]:
+        """A folder's entries under what `fold` makes of their names."""
+        if (folder, fold) not in self._spellings:
+            groups = self._spellings[folder, fold] = {}
+            for entry in self.listdir(folder):
+                groups.setdefault(fold(entry.name), []).append(entry)
+        return self._spellings[folder, fold]
 
     def files(self, depth: int | None = None) -> list[Entry]:
         """The named files, and those at most `depth` levels inside the named folders (1: directly inside)."""

@@ -90,11 +90,13 @@ def find(listing: Listing, folder: str, name: str) -> Entry | None:
         if part in ("", ".", ".."):
             folder = paths.join(folder, part or ".")
             continue
-        entries = listing.listdir(folder)
-        (place,) = match([part], [entry.name for entry in entries])
-        if place is None:
-            return None
-        folder = entries[place].path
+        entry = listing.find(paths.join(folder, part)) if listing.listdir(folder) else None
+        if entry is None:
+            spellings = listing.spellings(folder, folded).get(folded(part), [])
+            if len(spellings) != 1:
+                return None
+            (entry,) = spellings
+        folder = entry.path
     return listing.find(folder)
 
 

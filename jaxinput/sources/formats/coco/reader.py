@@ -181,7 +181,7 @@ def _annotation_files(listing: Listing) -> list[Entry]:
 def _is_coco(listing: Listing, entry: Entry) -> bool:
     # Passing over a failed copy would open the images as a dataset without annotations.
     if not listing.head(entry).strip(b"\0"):
-        return _TELLING_NAME.search(entry.name) is not None
+        return _TELLING_NAME.search(entry.name) is not None or split_names.is_split(paths.stem(entry.name))
     keys = signatures.COCO_KEY.findall(_head(listing, entry))
     # Label Studio's YOLO export has a notes.json of categories alone.
     may_follow = entry.size > len(listing.head(entry)) and entry.name != "notes.json"

@@ -140,8 +140,8 @@ def _further_labels(listing: Listing, image_folders: Iterable[str]) -> list[Entr
     tops: dict[str, None] = {}
     for folder in image_folders:
         tops.update(dict.fromkeys([folder, *image_files.mirrors(listing, folder, IMAGE_FOLDERS, LABEL_FOLDERS)]))
-        siblings = listing.subfolders(paths.parent(folder)).items() if folder != listing.root else ()
-        tops.update({path: None for name, path in siblings if name.lower() in LABEL_FOLDERS})
+        if folder != listing.root:
+            tops.update(dict.fromkeys(listing.subfolders_named(paths.parent(folder), LABEL_FOLDERS)))
         while paths.is_inside(folder := paths.parent(folder), listing.root) and folder != listing.root:
             tops.update(dict.fromkeys(_mirrors(listing, folder)))
     return list({file: None for top in tops for file in listing.walk(top) if file.path[-4:].lower() == ".txt"})

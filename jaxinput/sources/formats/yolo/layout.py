@@ -184,7 +184,8 @@ def _listed_images(listing: Listing, file: Entry, bases: list[str]) -> list[Entr
         places[folder] = next((paths.parent(entry.path) for entry in found if entry), paths.join(folders[0], folder))
     wanted = [f"{places[line.rpartition('/')[0]]}/{paths.basename(line)}" for line in lines]
     pictures = pairing.listed(listing, wanted)
-    for top in dict.fromkeys([listing.root, *places.values()] if listing.folder else [*places.values(), folders[0]]):
+    tops = [listing.root] if listing.folder else [paths.common_folder(wanted), folders[0]]
+    for top in dict.fromkeys(tops):
         if None in pictures and (paths.is_inside(top, listing.root) or top in listing.listed):
             named_images.complete(listing, pictures, lines, top, wanted)
     return [entry or pairing.missing(path) for entry, path in zip(pictures, wanted, strict=True)]
