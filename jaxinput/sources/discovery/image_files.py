@@ -10,7 +10,7 @@ from jaxinput.errors import DataError
 from jaxinput.ops import codecs
 from jaxinput.sources import paths
 from jaxinput.sources.discovery import pairing
-from jaxinput.sources.discovery.listing import Listing, PathLike, spread
+from jaxinput.sources.discovery.listing import Listing, PathLike
 from jaxinput.sources.indexing import index_store
 from jaxinput.sources.storage import Entry
 
@@ -64,7 +64,6 @@ _OTHER_SUFFIXES = frozenset(
         ".record",
     ]
 )
-_COMPARED = 4096
 _SNIFFED_AT_EVERY_OPENING = 64
 
 
@@ -99,6 +98,14 @@ def stem_key(file: Entry) -> str:
     """What an image and its annotation file have in common."""
     name = file.path.rpartition("/")[2]
     return pairing.folded(name.rpartition(".")[0] or name)
+
+
+def stems_in(listing: Listing, folder: str, *, nested: bool = False) -> set[str]:
+    """The `stem_key` of each image in a folder, and if `nested` in its subfolders."""
+    if (folder, nested) not in listing.image_stems:
+        files = listing.walk(folder) if nested else listing.listdir(folder)
+        listing.image_stems[folder, nested] = set(map(stem_key, images(listing, files)))
+    return listing.image_stems[folder, nested]
 
 
 def mirrors(listing: Listing, folder: str, old: Sequence[str], new: Sequence[str]) -> Iterator[str]:
@@ -137,17 +144,17 @@ def folders_for(listing: Listing, labels: str, given: PathLike | None) -> list[s
 
 def beside(listing: Listing, labels: str, files: Sequence[Entry], given: PathLike | None) -> str | None:
     """The folder of the images for the annotation `files` in the folder `labels`. They may lie in its subfolders."""
-    folders, wanted = folders_for(listing, labels, given), set(map(stem_key, spread(files, _COMPARED)))
+    folders, wanted = folders_for(listing, labels, given), set(map(stem_key, files))
     with_images = None
     for folder in folders:
-        if found := images_in(listing, folder):
-            if not wanted.isdisjoint(map(stem_key, found)):
+        if stems := stems_in(listing, folder):
+            if not wanted.isdisjoint(stems):
                 return folder
             with_images = with_images or folder
     # The folder above is searched only within what the user named, or it might be a whole disk.
     for folder in folders:
         is_searched = folder != paths.parent(labels) or paths.is_inside(folder, listing.root)
-        if is_searched and not wanted.isdisjoint(map(stem_key, images(listing, listing.walk(folder)))):
+        if is_searched and not wanted.isdisjoint(stems_in(listing, folder, nested=True)):
             return folder
     return with_images
 

@@ -79,6 +79,8 @@ class Listing:
         self._by_suffix: dict[int, dict[str, list[Entry]]] = {}
         #: For files without a telling suffix, whether they are images.
         self.sniffed: dict[str, bool] = {}
+        #: For a folder, with its subfolders or without, the stems of its images.
+        self.image_stems: dict[tuple[str, bool], set[str]] = {}
 
         # What the reader has said.
         self.claimed: set[str] = set()

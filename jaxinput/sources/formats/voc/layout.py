@@ -50,8 +50,8 @@ def in_split(listing: Listing, root: str, files: list[Entry], split: str | None)
 
 def pictures_of(
     listing: Listing, files: list[Entry], every: list[Entry], images: PathLike | None
-) -> tuple[dict[str, list[Entry]], dict[str, Entry]]:
-    """The images in the usual place for each folder of XML files, and those that single files have elsewhere."""
+) -> tuple[dict[str, str | None], dict[str, Entry]]:
+    """The folder of the images for each folder of XML files, and the images that single files have elsewhere."""
     groups, whole = by_folder(files), by_folder(every)
     places = {
         folder: image_files.beside(listing, folder, whole.get(folder, group), images)
@@ -59,26 +59,23 @@ def pictures_of(
     }
     if not any(places.values()):
         raise image_files.no_images(listing, next(iter(groups)), images)
-    usual = {folder: image_files.images_in(listing, place) if place else [] for folder, place in places.items()}
     lone: list[Entry] = []
-    paired: set[Entry] = set()
-    for folder, group in groups.items():
-        stems, present = (
-            set(map(image_files.stem_key, whole.get(folder, ()))),
-            set(map(image_files.stem_key, usual[folder])),
-        )
-        paired.update(picture for picture in usual[folder] if image_files.stem_key(picture) in stems)
-        lone += [file for file in whole.get(folder, group) if image_files.stem_key(file) not in present]
+    stems: dict[str | None, set[str]] = {}
+    for folder, place in places.items():
+        own, present = whole.get(folder, groups[folder]), image_files.stems_in(listing, place) if place else set()
+        stems.setdefault(place, set()).update(map(image_files.stem_key, own))
+        lone += [file for file in own if image_files.stem_key(file) not in present]
     tops = list(filter(None, dict.fromkeys(places.values())))
-    spare = (
-        dict.fromkeys(picture for top in tops for picture in image_files.images(listing, listing.walk(top)))
-        if lone
-        else {}
-    )
-    pairs = image_files.elsewhere(listing, lone, [picture for picture in spare if picture not in paired])
+    spare = {
+        picture: None
+        for top in (tops if lone else ())
+        for picture in image_files.images(listing, listing.walk(top))
+        if image_files.stem_key(picture) not in stems.get(paths.parent(picture.path), ())
+    }
+    pairs = image_files.elsewhere(listing, lone, list(spare))
     if listing.folder:
         listing.cover(tops)
-    return usual, {file.path: picture for file, picture in pairs}
+    return places, {file.path: picture for file, picture in pairs}
 
 
 def set_aside_images(listing: Listing, every: list[Entry]) -> None:

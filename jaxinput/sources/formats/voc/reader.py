@@ -58,15 +58,16 @@ def open(
         raise DataError("This holds no Pascal VOC files: XML whose root is <annotation>.", listing.name)
     root = listing.folder or paths.common_folder(entry.path for entry in every)
     files = layout.in_split(listing, root, every, split)
-    usual, elsewhere = layout.pictures_of(listing, files, every, images)
+    places, elsewhere = layout.pictures_of(listing, files, every, images)
+    usual = {place: image_files.images_in(listing, place) if place else [] for place in dict.fromkeys(places.values())}
 
     def build() -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         found = table.Table()
         annotations, encoding_note = voc_xml.read(listing, files)
-        finders = {folder: _finder(pictures) for folder, pictures in usual.items()}
+        finders = {place: _finder(pictures) for place, pictures in usual.items()}
         record_ids = table.record_ids([file.path for file in files], ids)
         for record_id, file, annotation in zip(record_ids, files, annotations, strict=True):
-            picture = elsewhere.get(file.path) or finders[paths.parent(file.path)](file, annotation.filename)
+            picture = elsewhere.get(file.path) or finders[places[paths.parent(file.path)]](file, annotation.filename)
             name = paths.relative(picture.path, root) if picture else paths.stem(file.name)
             size = {"height": annotation.height, "width": annotation.width}
             record = found.add_image(record_id, name, origin=paths.relative(file.path, root), **size)

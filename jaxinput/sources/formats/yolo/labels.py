@@ -1,7 +1,7 @@
 """Finds YOLO label files, and pairs them with images."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from jaxinput.sources import paths
 from jaxinput.sources.discovery import image_files, pairing, signatures, text
@@ -121,17 +121,25 @@ def _paired(
 ) -> list[Pair]:
     """The first of the folders that has an image's label gives it. Outside the `sure` ones, it must look like one."""
     found: dict[Entry, Entry] = {}
+    used: set[Entry] = set()
+    by_name: dict[Callable[[str], str], dict[str, list[Entry]]] = {}
     for folder in label_folders:
         files = _texts(listing, folder)
         # "a.jpg.txt" is the label of "a.jpg", unless there is an "a.jpg.jpg".
         for spell in (paths.stem, str):
-            bare, used = [picture for picture in pictures if picture not in found], set(found.values())
-            if not bare or not (files := [file for file in files if file not in used]):
+            if len(found) == len(pictures) or not (files := [file for file in files if file not in used]):
                 break
+            if spell not in by_name:
+                by_name[spell] = {}
+                for picture in pictures:
+                    by_name[spell].setdefault(pairing.folded(spell(picture.name)), []).append(picture)
+            keys = dict.fromkeys(map(stem_key, files))
+            bare = [picture for key in keys for picture in by_name[spell].get(key, ()) if picture not in found]
             places = pairing.match([spell(picture.name) for picture in bare], [paths.stem(file.name) for file in files])
             for picture, place in zip(bare, places, strict=True):
                 if place is not None and (folder in sure or has_lines(listing, files[place])):
                     found[picture] = files[place]
+                    used.add(files[place])
     return [(picture, found.get(picture)) for picture in pictures]
 
 
@@ -152,13 +160,8 @@ def _orphans(listing: Listing, files: Sequence[Entry]) -> list[Entry]:
     orphans = []
     for folder, group in by_folder(files).items():
         usual = [folder, *image_files.mirrors(listing, folder, ["labels"], IMAGE_FOLDERS)]
-        stems = {
-            stem_key(file)
-            for place in usual
-            for file in listing.listdir(place)
-            if paths.suffix(file.path) in image_files.SUFFIXES
-        }
-        lone = [file for file in group if stem_key(file) not in stems]
+        stems = [image_files.stems_in(listing, place) for place in usual]
+        lone = [file for file in group if not any(stem_key(file) in present for present in stems)]
         filled = [file for file in lone if file.size >= _SHORTEST_LINE]
         if not filled or any(has_lines(listing, file) for file in spread(filled, _SNIFFED_A_FOLDER)):
             orphans += lone
