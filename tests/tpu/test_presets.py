@@ -6,6 +6,7 @@ import pytest
 import jaxinput
 from jaxinput.config import resolve
 from jaxinput.config_files import presets
+from jaxinput.transforms.batch_mixing import MixRows
 from tests.test_presets import data_for
 from tests.tpu.compiling import collectives, compile_step, gathered, in_turn, mesh_of
 
@@ -22,7 +23,11 @@ def test_finishing_needs_no_gather_and_no_collective_but_the_means(name, topolog
         # Size buckets differ only in their numbers, so the last stands for all.
         spec, expected = compact.element_specs[-1], dense.element_specs[-1]
         compiled = compile_step(compact, spec, mesh)
-    assert collectives(compiled) == ["all-reduce"] * any(key.startswith("mean_num_") for key in expected)
+    found = collectives(compiled)
+    if any(isinstance(each, MixRows) for each in compact.recipe.transforms("train")):  # Rows meet others' rows.
+        assert "collective-permute" in found
+        found = [kind for kind in found if kind != "collective-permute"]
+    assert found == ["all-reduce"] * any(key.startswith("mean_num_") for key in expected)
     assert gathered(compiled) == 0
     finished = compiled.out_info[1]
     assert finished.keys() == expected.keys()
