@@ -1,5 +1,6 @@
 """The loaders of the README and the manual beside parameters on `jax.make_mesh`, and the example's training step."""
 
+import functools
 import inspect
 import math
 import runpy
@@ -19,6 +20,7 @@ def loaders_of(page, drawn, tmp_path, monkeypatch):  # noqa: F811
     monkeypatch.chdir(tmp_path)
     made, original, names = [], jaxinput.Loader.__init__, {"__name__": "__main__"}
 
+    @functools.wraps(original)  # Configs take their keys from its signature.
     def watched(self, *arguments, **options):
         original(self, *arguments, **options)
         made.append(dict(list(inspect.signature(original).bind(self, *arguments, **options).arguments.items())[1:]))
