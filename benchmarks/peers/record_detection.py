@@ -1,5 +1,6 @@
 """Records what the references make of drawn pictures, as tests/parity/peers/detection.npz."""
 
+import json
 import random
 import sys
 import tempfile
@@ -13,7 +14,7 @@ from PIL import Image
 
 PARITY = Path(__file__).parents[2] / "tests/parity"
 sys.path.append(str(PARITY))
-from drawn_objects import COLOURS, FLIP_IDX, QUANTILES, SAMPLED, SIZES, drawn, measures  # noqa: E402
+from drawn_objects import COLOURS, FLIP_IDX, FREQUENCIES, QUANTILES, SAMPLED, SIZES, drawn, federated, measures  # noqa: E402
 
 DRAWS = 2000
 EXAMPLES = [drawn(number) for number in range(len(SIZES))]
@@ -119,10 +120,38 @@ def fcos() -> dict:
     return found
 
 
+def lvis(folder: Path) -> dict:
+    np.float = float  # The LVIS API is older than its removal.
+    from lvis import LVISEval
+
+    images, objects, results = [], [], []
+    for number in range(12):
+        example, (boxes, scores, classes) = federated(number)
+        lists = {"neg_category_ids": "negative_classes", "not_exhaustive_category_ids": "not_exhaustive_classes"}
+        images.append({"id": number, **{name: example[key].tolist() for name, key in lists.items()}})
+        for entries, *columns in (
+            (objects, example["boxes"], example["classes"], [1] * 4),
+            (results, boxes, classes, scores),
+        ):
+            for (y, x, bottom, right), category, score in zip(*columns, strict=True):
+                box, ids = [x, y, right - x, bottom - y], {"id": len(entries) + 1, "image_id": number}
+                entries.append(
+                    {**ids, "category_id": int(category), "bbox": box, "area": box[2] * box[3], "score": score}
+                )
+    categories = [{"id": number, "frequency": group} for number, group in FREQUENCIES.items()]
+    (path := folder / "lvis.json").write_text(
+        json.dumps({"images": images, "annotations": objects, "categories": categories})
+    )
+    evaluation = LVISEval(str(path), results, "bbox")
+    evaluation.run()
+    return {"lvis/scores": list(evaluation.get_results().values())}
+
+
 if __name__ == "__main__":
     for seed in random.seed, np.random.seed, torch.manual_seed:
         seed(0)
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
         arrays = fcos() | photometric() | hugging_face() | torchvision_draws() | ultralytics(Path(scratch))
+        arrays |= lvis(Path(scratch))
     np.savez_compressed(PARITY / "peers/detection.npz", **{key: np.asarray(each) for key, each in arrays.items()})

@@ -1,4 +1,4 @@
-"""Scores imperfect predictions with each evaluator of classes and pixels. As a program, it is one of several hosts."""
+"""Scores imperfect predictions with each evaluator. As a program, it is one of several hosts."""
 
 import hashlib
 import json
@@ -14,6 +14,7 @@ import jaxinput
 from jaxinput import evaluation
 from jaxinput.loading.originals import on_host
 from jaxinput.source import image_size
+from tests.parity.drawn_objects import with_points
 
 
 def shifted(maps):
@@ -34,6 +35,19 @@ CASES = {
 }
 
 
+def detector_scores(source, mesh):
+    lists = {"negative_classes": [1], "not_exhaustive_classes": [2]}
+    data, keep = [each | lists for each in with_points(source)], ["keypoints", "quads"]
+    settings = {"global_batch_size": 8, "mode": "eval", "image_size": 64, "max_instances_per_image": 16}
+    loader = jaxinput.load("yolo", data=data, keep=keep, **settings)
+    evaluator = evaluation.CocoEvaluator(loader)
+    near = jax.jit(lambda values: values + 0.02, out_shardings=jax.NamedSharding(mesh, jax.P("data")))
+    for batch in loader:
+        points = {key: near(batch[key]) for key in keep}
+        evaluator.add(batch, near(batch["boxes"]), np.ones((8, 16)), batch["classes"], **points)
+    return [evaluator.scores(), evaluator.scores(federated=True), list(evaluator.class_scores("quad").values())]
+
+
 def run(data):
     mesh = jax.sharding.Mesh(np.array(jax.devices()).reshape(2, -1), ("model", "data"))
     source = [
@@ -50,6 +64,7 @@ def run(data):
         for batch in loader:
             evaluator.add(batch, *predict(batch))
         results[preset] = evaluator.scores()
+    results["yolo"] = detector_scores(source, mesh)
     mixed = jaxinput.load("deit", data=source, global_batch_size=8, image_size=32).batch_at(0)
     return results | {key: hashlib.sha256(on_host(mixed[key])).hexdigest() for key in ("images", "soft_labels")}
 

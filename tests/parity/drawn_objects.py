@@ -57,3 +57,20 @@ def measures(draws):
         "box_x": boxes[:, 0],
         "box_y": boxes[:, 1],
     }
+
+
+FREQUENCIES = {1: "r", 2: "c", 3: "c", 4: "f", 5: "f"}
+
+
+def federated(number):
+    """An LVIS-like example, and 320 (boxes, scores, classes) near its objects."""
+    rng = np.random.default_rng(number)
+    corners, order = rng.random((4, 2)) * 100, rng.permutation(5) + 1
+    boxes = np.concatenate([corners, corners + 10 + rng.random((4, 2)) * 140], axis=1).round()
+    classes, picks = order[[0, 0, 1, 2]], rng.integers(0, 4, 320)
+    noise = rng.random(320)
+    found = boxes[picks] + (rng.random((320, 4)) * (-1, -1, 1, 1) * 150 * noise[:, None])
+    guessed = np.where(rng.random(320) < 0.3, classes[picks], rng.integers(1, 6, 320))
+    example = {"image": np.zeros((256, 256, 3), np.uint8), "boxes": boxes, "classes": classes}
+    example |= {"negative_classes": order[3:4], "not_exhaustive_classes": order[1:2]}
+    return example, (found, rng.random(320) ** 4 * 0.3 - noise, guessed)
