@@ -1,13 +1,20 @@
-"""The training pipelines of DETR, RT-DETR and YOLO in the peers' libraries, for timing and for recording."""
+"""The training pipelines of DETR, RT-DETR and YOLO in the peers' libraries, for timing and for recording.
+
+As a program, it serves rounds of "detr" or "yolo" on a folder in YOLO's layout.
+"""
 
 import os
 import random
+import sys
 from pathlib import Path
 from typing import Any
 
 os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", HF_HUB_DISABLE_TELEMETRY="1")
 
+import numpy as np
+import rounds
 import torch
+import torchvision
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
@@ -47,3 +54,57 @@ def yolo_dataset(images: Path, mode: str, data: dict[str, Any], **settings: Any)
     from ultralytics.data import build_yolo_dataset
 
     return build_yolo_dataset(get_cfg(overrides=settings), str(images), 16, {"channels": 3, **data}, mode=mode)
+
+
+class Detr(torch.utils.data.Dataset):
+    """Uint8 tensors until they are normalised, as torchvision advises."""
+
+    def __init__(self, folder: Path) -> None:
+        self.files, self.geometry = sorted((folder / "images").iterdir()), detr_geometry()
+        lines = ((folder / f"labels/{file.stem}.txt").read_text() for file in self.files)
+        self.labels = [np.array(text.split(), np.float32).reshape(-1, 5) for text in lines]
+        normalize = v2.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225), inplace=True)
+        self.finish = v2.Compose([v2.ToDtype(torch.float32, scale=True), normalize])
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> Any:
+        image = torchvision.io.decode_image(str(self.files[index]), "RGB")
+        centres, sides = (self.labels[index][:, at : at + 2] * image.shape[:0:-1] for at in (1, 3))
+        boxes = as_boxes(np.hstack([centres - sides / 2, centres + sides / 2]), image.shape[1:])
+        image, boxes = self.geometry(image, boxes)
+        return self.finish(image), boxes.as_subclass(torch.Tensor)
+
+
+def padded(examples: list[Any]) -> Any:
+    """To the batch's largest image, which is less than jaxinput's canvas. Shared memory saves a copy."""
+    height, width = (max(image.shape[axis] for image, _ in examples) for axis in (1, 2))
+    storage = torch.UntypedStorage._new_shared(len(examples) * 12 * height * width)
+    images = torch.empty(0).set_(storage).view(len(examples), 3, height, width)
+    mask = torch.zeros(len(examples), height, width, dtype=torch.bool)
+    for row, (image, _) in enumerate(examples):
+        images[row, :, : image.shape[1], : image.shape[2]] = image
+        mask[row, : image.shape[1], : image.shape[2]] = True
+    return images, mask, [boxes for _, boxes in examples]
+
+
+def batches(name: str, folder: Path) -> Any:
+    if name == "yolo":
+        dataset = yolo_dataset(folder / "images", "train", {"names": dict(enumerate(map(str, range(90)))), "nc": 90})
+    else:
+        dataset = Detr(folder)
+    order = torch.utils.data.RandomSampler(dataset, replacement=True, num_samples=10**9)  # No pause between epochs.
+    settings = {"num_workers": rounds.CORES, "collate_fn": getattr(dataset, "collate_fn", padded)}
+    return iter(torch.utils.data.DataLoader(dataset, rounds.BATCH_SIZE, sampler=order, **settings))
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    with os.fdopen(os.dup(1), "w", buffering=1) as results:
+        os.dup2(2, 1)  # Whatever the peer prints goes to stderr.
+        stream, buffered = batches(sys.argv[1], Path(sys.argv[2])), 2 * rounds.CORES
+        rounds.run_round(stream.__next__, 1, buffered)
+        print("ready", file=results)
+        for line in sys.stdin:
+            print(f"{rounds.run_round(stream.__next__, float(line), buffered):.2f}", file=results)
