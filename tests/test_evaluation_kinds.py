@@ -35,23 +35,12 @@ def noisy(points):
     return points + np.random.default_rng(0).normal(0, 0.012, points.shape)
 
 
-def with_keypoints(source, truth):
-    examples = []
-    for record, example in enumerate(source):
-        points = [each["keypoints"] for each in truth.imgToAnns[source.id_at(record)]]
-        examples.append({key: example[key] for key in ("image", "boxes", "classes", "is_crowd", "areas")})
-        examples[-1]["keypoints"] = np.reshape(points, (-1, 17, 3))[..., [1, 0, 2]].astype(np.float32)
-    return examples
-
-
 def test_keypoint_scores_are_pycocotools_on_the_results(shared):
     path = shared / "data/coco/person_keypoints.json"
     source, truth = jaxinput.open_source(path)[:60], COCO(path)
-    data = with_keypoints(source, truth)
-    assert scored("yolo_pose", data, image_size=256).scores()["keypoint_AP"] > 0.98
-    evaluator = scored("yolo_pose", data, noisy, image_size=256)
-    results = [each | {"image_id": source.id_at(each["image_id"])} for each in evaluator.results("keypoints")]
-    theirs = COCOeval(truth, truth.loadRes(json.loads(json.dumps(results))), "keypoints")
+    assert scored("yolo_pose", source, image_size=256).scores()["keypoint_AP"] > 0.98
+    evaluator = scored("yolo_pose", source, noisy, image_size=256)
+    theirs = COCOeval(truth, truth.loadRes(json.loads(json.dumps(evaluator.results("keypoints")))), "keypoints")
     theirs.params.imgIds = [source.id_at(record) for record in range(len(source))]
     theirs.evaluate()
     theirs.accumulate()
@@ -131,11 +120,5 @@ def test_a_presets_ground_truth_scores_on_photographs(preset, coco):
     assert scored(preset, coco[:16]).scores()["AP"] > 0.98
 
 
-def test_turned_ground_truth_scores_on_aerial_pictures(shared):
-    data = []
-    for image in sorted((shared / "data/foreign/dota/mmrotate/images").iterdir()):
-        lines = (image.parents[1] / f"labelTxt/{image.stem}.txt").read_text().splitlines()
-        corners = np.array([line.split()[:8] for line in lines], float).reshape(-1, 4, 2)[..., ::-1]
-        boxes = np.concatenate([corners.min(axis=1), corners.max(axis=1)], axis=1)
-        data.append({"image": image.read_bytes(), "boxes": boxes, "classes": [1] * len(boxes), "quads": corners})
-    assert scored("yolo_obb", data).scores()["quad_AP"] > 0.98
+def test_turned_ground_truth_scores_on_photographs(coco):
+    assert scored("yolo_obb", with_points(coco[:8])).scores()["quad_AP"] > 0.98
