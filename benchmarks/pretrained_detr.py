@@ -36,7 +36,7 @@ def theirs(source: Any, annotations: Path, model: Model, *, padded: bool) -> flo
     ids, results = [source.id_at(record) for record in range(len(source))], []
     for example, image_id, (height, width) in zip(source, ids, source.image_sizes(), strict=True):
         canvas = {"canvas": (800, 1333) if height < width else (1333, 800)} if padded else {}
-        found = model(f"processor-{padded}-{image_id}", file=np.frombuffer(example["image"], np.uint8), **canvas)
+        found = model(f"processor-{padded}-{image_id}", encoded=np.frombuffer(example["image"], np.uint8), **canvas)
         for (x, y, right, bottom), score, number in zip(*(each.tolist() for each in found.values()), strict=True):
             box = [x, y, right - x, bottom - y]
             results.append({"image_id": image_id, "category_id": number, "bbox": box, "score": score})

@@ -42,7 +42,7 @@ def dataset_of(source):
 
 def reopened(source, dataset, folder, **options):
     (folder / "changed.json").write_text(json.dumps(dataset))
-    return jaxinput.open_source(folder / "changed.json", images=source.location.folder, **options)
+    return jaxinput.open_source(folder / "changed.json", images=Path(source.path(0)).parent, **options)
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,8 @@ def main() -> None:
     model = model.to(memory_format=torch.channels_last)
     for line in sys.stdin:
         task = dict(np.load(path := line.strip()))
-        if "file" in task:
-            image = Image.open(io.BytesIO(task["file"].tobytes())).convert("RGB")
+        if "encoded" in task:
+            image = Image.open(io.BytesIO(task["encoded"].tobytes())).convert("RGB")
             canvas = {"pad_size": dict(zip(("height", "width"), task["canvas"].tolist()))} if "canvas" in task else {}  # noqa: B905
             with torch.inference_mode():
                 out = model(**processor(image, return_tensors="pt", **canvas))
