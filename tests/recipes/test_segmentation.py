@@ -75,6 +75,15 @@ def test_labels_lie_on_their_pixels_in_plain_and_compact_batches(task, source, r
         assert (batch[key][6:] == (255 if task == "semantic" else 0)).all()
 
 
+def test_a_mosaic_joins_label_maps_on_a_canvas_that_changes():
+    recipe = Segmentation(image_size=96, resize="fit", jitter_min=1, ignore_value=-1).insert(t.Mosaic(), after="resize")
+    loader = Loader(SOURCE, recipe, global_batch_size=8, canvas_sizes=[128])
+    for row in rows_of(loader.batch_at(0, local=True)):
+        found, shown = found_by_colour(row["images"]), row["label_maps"]
+        assert shown.shape == (128, 128)
+        assert not any(core((found == number) != (shown == number), 2).any() for number in range(5))
+
+
 def test_labels_are_reduced_and_ignored():
     labels = np.uint8([[0, 1, 150, 255]])
     assert one(label_map=labels) == [[0, 1, 150, 255]]
