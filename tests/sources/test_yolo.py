@@ -122,3 +122,8 @@ def test_a_bad_line_spoils_only_its_record(tmp_path, line, cause):
 def test_a_bad_yaml_file_gets_one_clear_error(tmp_path, yaml, cause):
     with pytest.raises(DataError, match=cause):
         open_source(write(tmp_path, {"data.yaml": yaml, **NESTED}))
+
+
+def test_a_broken_yaml_file_above_the_named_folder_is_only_warned_of(tmp_path):
+    source = open_source(write(tmp_path, {"data.yaml": "names: [cat", **NESTED}) / "labels")
+    assert source[0]["classes"].tolist() == [2] and "data.yaml, line" in source.notes["class_list_missing"]

@@ -76,7 +76,11 @@ def _description_above(listing: Listing, root: str, is_list: bool) -> Descriptio
         return None
     for folder in [root] * is_list + [paths.parent(root), paths.parent(paths.parent(root))]:
         if found := descriptions.among(listing, listing.listdir(folder)):
-            return descriptions.read(listing, found[0])
+            try:
+                return descriptions.read(listing, found[0])
+            except DataError as error:  # It is not what the user named.
+                listing.note("class_list_missing", f"The description further up is not used. {error}")
+                return None
     return None
 
 
