@@ -78,8 +78,11 @@ def plain_id(value: Any) -> int | str:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def as_source(records: Any) -> Source:
-    """What a function that takes any source makes of it. It reads no record."""
+def as_source(records: Any, *, as_given: bool = False) -> Source:
+    """What a function that takes any source makes of it.
+
+    With `as_given`, a Hugging Face Dataset keeps its own columns and decoding, for a user's code that expects them.
+    """
     if isinstance(records, Source):
         return records
     if isinstance(records, str | bytes | os.PathLike):
@@ -88,7 +91,7 @@ def as_source(records: Any) -> Source:
         raise ConfigError(f"A source needs __len__ and __getitem__, which {type(records).__name__} lacks.")
     from jaxinput.sources.views import from_grain, in_memory
 
-    if in_memory.is_columns(records):
+    if (not as_given and in_memory.huggingface.is_dataset(records)) or in_memory.is_columns(records):
         return in_memory.as_source(records)
     view = from_grain.view_of(records)
     return UserSource(records) if view is None else view

@@ -28,11 +28,12 @@ from jaxinput.loading.pipeline import WRITE, Pipeline, Row, ThreadState, locate,
 from jaxinput.loading.plan import MAX_STEPS, PADDING, Plan, make_plan
 from jaxinput.loading.schema import NotKept, Schema, ShapeError, aligned_bytes
 from jaxinput.parallel import parallel_map
-from jaxinput.recipes.base import Mode, Recipe, as_recipe
+from jaxinput.recipes.base import Mode, PlainList, Recipe, as_recipe
 from jaxinput.settings import height_width, unknown_name
 from jaxinput.source import Source
 from jaxinput.transforms.access import matching
 from jaxinput.transforms.base import Transform
+from jaxinput.transforms.decode import Decode
 from jaxinput.transforms.user import is_users
 from jaxinput.user_source import as_source
 
@@ -71,7 +72,9 @@ class Builder:
     """
 
     def __init__(self, source: Any, recipe: Recipe | Sequence[Any], options: BuilderOptions) -> None:
-        self.source, self.recipe, self.options = as_source(source), as_recipe(recipe), options
+        self.recipe, self.options = as_recipe(recipe), options
+        early = itertools.takewhile(lambda each: not isinstance(each, Decode), self.recipe.transforms(options.mode))
+        self.source = as_source(source, as_given=isinstance(self.recipe, PlainList) or any(map(is_users, early)))
         if not 0 < len(self.source) < 2**31:
             raise DataError(f"The source has {len(self.source):,} records. It needs at least one, and under 2**31.")
         self._schedule, self._kept = options.canvas_schedule, self.recipe._kept(options.mode)

@@ -123,8 +123,7 @@ class Recipe(Settings):
         declaration = DeclareFields(
             fields=self._declared, instance_keys=self.instance_keys, _kept=(*self._kept(), *own)
         )
-        steps = prepared(steps, source, declaration, labelled=mode != "predict")
-        steps = asking(steps, declaration._kept)
+        steps = prepared(asking(steps, declaration._kept), source, declaration, labelled=mode != "predict")
         return steps, (*outputs, *self._declared, *(key for step in steps for key in step.outputs()))
 
     def _warn_of_augmented_evaluation(self, mode: Mode) -> None:

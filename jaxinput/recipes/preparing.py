@@ -69,7 +69,8 @@ def asking(transforms: Sequence[Transform], keys: Sequence[str]) -> list[Transfo
             asked.update(each.fields)
     fields = tuple(sorted(asked))
     if "[!_]*" in keys and not any(isinstance(each, Decode) for each in transforms):  # Every field reaches the batch.
-        return [ChooseFields(fields=fields), *transforms]
+        first = int(bool(transforms) and isinstance(transforms[0], DeclareFields))
+        return [*transforms[:first], ChooseFields(fields=fields), *transforms[first:]]
     return [dataclasses.replace(each, fields=fields) if isinstance(each, Decode) else each for each in transforms]
 
 

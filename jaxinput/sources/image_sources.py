@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import msgspec
 import numpy as np
@@ -40,6 +40,16 @@ _NOTES_ON_FILES = ("other_files", "images_without_labels", "labels_without_image
 _CHANGED = "has changed since `jaxinput index` was run. Run it again."
 
 
+class Contents(Protocol):
+    """Images that lie inside other files."""
+
+    remote: bool
+
+    def read(self, record: int) -> bytes: ...
+
+    def locate(self, record: int) -> str: ...
+
+
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
 class ImageFiles(Source):
     """One image file a record. `name` is the dataset's path, and `root` the folder that holds its index.
@@ -58,6 +68,7 @@ class ImageFiles(Source):
     check_sizes: bool = True
     #: By the key that examples have them under.
     maps: Mapping[str, MapFiles] = dataclasses.field(default_factory=dict)
+    contents: Contents | None = None
 
     def __post_init__(self) -> None:
         self.class_names = self.classes.names
@@ -89,6 +100,16 @@ class ImageFiles(Source):
         source._note_faults(listing, names)
         return source
 
+    @classmethod
+    def embedded(cls, listing: Listing, index: Index, contents: Contents, sizes: np.ndarray, **fields: Any) -> Self:
+        """The source whose images, of these `sizes` in bytes, are in `contents`."""
+        files = index_store.share("bytes-1", [fields["root"], index.fingerprint], {"bytes": sizes})
+        source = cls(index=index, files=files, storage=listing.storage, contents=contents, **fields)
+        for kind, message in index.metadata["notes"].items():
+            listing.note(kind, message)
+        source._note_faults(listing, [])
+        return source
+
     def __len__(self) -> int:
         return len(self.index["sizes"])
 
@@ -100,11 +121,15 @@ class ImageFiles(Source):
         return text if self.index["id_is_text"][index] else int(text)
 
     def locate(self, index: int) -> str:
+        if self.contents:
+            return f"{self.contents.locate(index)}, record {index} (id {self.read_id(index)!r})"
         origin = self.index.text("origins", index)
         file = paths.join(self.root, origin) if origin else self.name
         return f"{file}, record {index} (id {self.read_id(index)!r}, {self.path(index)})"
 
     def path(self, index: int) -> str:
+        if self.contents:
+            return self.contents.locate(index)
         return paths.join(self.root, self.files.text("paths", index))
 
     @functools.cached_property
@@ -125,6 +150,8 @@ class ImageFiles(Source):
         if "measured_sizes" in self.files:
             return self.files["measured_sizes"].copy()
         sizes = self.index["sizes"].copy()
+        if self.contents:  # They were measured for the index.
+            return sizes
         trusted = sizes.all(axis=1) & (self.check_sizes and self.exif == "auto")
         if len(unknown := np.flatnonzero(~trusted)):
             sizes[unknown] = self._measured(unknown.tolist())
@@ -175,10 +202,15 @@ class ImageFiles(Source):
         if origin and version_of(paths.join(self.root, origin)) != self.files["label_versions"][index]:
             raise DataError(f"The annotation file {_CHANGED}")
         self._check_record(index)
-        data = self.storage.read(self.path(index), limit=MAX_RECORD_BYTES)
+        data = self._stored(index)
         if is_snapshot and len(data) != self.files["bytes"][index]:
             raise DataError(f"The image {_CHANGED}")
         return data
+
+    def _stored(self, index: int) -> bytes:
+        return (
+            self.contents.read(index) if self.contents else self.storage.read(self.path(index), limit=MAX_RECORD_BYTES)
+        )
 
     def _note_faults(self, listing: Listing, names: Sequence[str]) -> None:
         bad = self._bad_records()
@@ -249,7 +281,7 @@ class ImageFiles(Source):
             if head.startswith(b"\xff\xd8"):  # Other formats may keep their size or EXIF at the end.
                 return orient(head)[1]
         with contextlib.suppress(DataError):
-            return orient(self.storage.read(path, limit=MAX_RECORD_BYTES))[1]
+            return orient(self._stored(index))[1]
         return 0, 0
 
 

@@ -3,14 +3,15 @@
 import difflib
 import functools
 import inspect
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxinput.counters import logger
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.source import Source
-from jaxinput.sources import formats
-from jaxinput.sources.discovery import leftovers, signatures, splits
+from jaxinput.sources import archives, formats, paths
+from jaxinput.sources.discovery import leftovers, shards, signatures, splits
 from jaxinput.sources.discovery.listing import ANY_DEPTH, NEAR, Listing, PathLike, by_folder, spread
 from jaxinput.sources.formats.tfds import reader as tfds
 from jaxinput.sources.indexing import index_store, snapshot
@@ -56,6 +57,10 @@ def open_source(
         path, options["split"] = tfds.folder_and_split(path)
     elif name in (None, "tfds"):
         path = tfds.locate(path, options.pop("data_dir", None), storage)
+    if isinstance(path, str | os.PathLike | list | tuple):
+        path = _expanded(path, storage)
+    if images is not None:
+        options["images"] = arguments["images"] = archives.unzipped(images, storage)
     listing = Listing(path, storage, encoding)
     again = {"path": [entry.path for entry in listing.entries], "storage_options": storage_options, **arguments}
     again.pop("data_dir", None)
@@ -78,6 +83,14 @@ def open_source(
         if kind not in _QUIET_NOTES:
             logger.warning("%s", message if kind == "bad_records" else f"{listing.name}: {message}")
     return source
+
+
+def _expanded(path: Any, storage: Storage) -> list[Any]:
+    """The paths that braces stand for, and zip files as their unpacked folders."""
+    names: list[Any] = []
+    for item in path if isinstance(path, list | tuple) else [path]:
+        names += shards.expanded(paths.normalise(item), storage) if isinstance(item, str | os.PathLike) else [item]
+    return [archives.unzipped(name, storage) for name in names]
 
 
 def _open(listing: Listing, name: str | None, options: Mapping[str, Any]) -> Source:

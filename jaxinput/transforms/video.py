@@ -9,6 +9,7 @@ import numpy as np
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.example import Example
 from jaxinput.ops.picture import Size as Shape
+from jaxinput.ops.stored_video import StoredVideo
 from jaxinput.ops.video import DeferredClip, Scaling
 from jaxinput.ops.warp import Warp
 from jaxinput.settings import Channels, Count, Size, height_width
@@ -36,7 +37,7 @@ class SampleFrames(RandomMap):
         return self.random
 
     def random_map(self, example: Example, rng: np.random.Generator) -> Example:
-        frames = frames_of(example)
+        frames = example["video"] if isinstance(example.get("video"), StoredVideo) else frames_of(example)
         span = len(frames) if self.num_frames is None else (self.num_frames - 1) * self.frame_stride + 1
         if span > len(frames):
             raise DataError(

@@ -27,7 +27,7 @@ def test_paths_that_lead_nowhere(tmp_path, path):
         tmp_path / "data.zi": "does not exist. Did you mean .*data.zip",
         tmp_path / ("a" * 300): "does not exist",
         tmp_path / "empty": "empty: This is empty",
-        tmp_path / "data.zip": "no format that jaxinput recognises.*Unpack it",
+        tmp_path / "data.zip": "data.zip: The zip file cannot be unpacked",
     }.items():
         with pytest.raises(DataError, match=message):
             open_source(given)
@@ -41,8 +41,8 @@ def test_options_that_do_not_exist(path):
         open_source(path, class_ofset=1)
     with pytest.raises(ConfigError, match="no option 'images'"):
         open_source(path, images="folder")
-    with pytest.raises(ConfigError, match=r"Unknown format 'csv'. The formats are: .*coco"):
-        open_source(path, format="csv")
+    with pytest.raises(ConfigError, match=r"Unknown format 'lmdb'. The formats are: .*coco"):
+        open_source(path, format="lmdb")
 
 
 def test_a_folder_of_two_formats_asks_which(tmp_path, path):

@@ -25,7 +25,7 @@ LABEL_COLUMN = re.compile(
 )
 
 _NUMBER = r"[-+]?\d++(?:\.\d*+)?+"
-_READ = "jaxinput reads COCO JSON, Pascal VOC, YOLO, class folders, TFRecord and TFDS"
+_READ = "jaxinput reads COCO JSON, Pascal VOC, YOLO, CVAT, labelme, CSV with xmin to ymax, class folders and more"
 _EXPORT = f"{_READ}: export the labels as one of those."
 _OPEN = "If they belong to this dataset, restore their images or open them by their own path."
 
@@ -62,15 +62,15 @@ def _other(what: str, advice: str) -> Reason:
 _TABLES = (".csv", ".tsv")
 #: The first that fits a file describes it. A reader for one of these claims its files, and needs no change here.
 SIGNATURES = (
-    Signature(_unread("CVAT XML annotations"), (".xml",), _has(r"<annotations[\s>]"), is_format=True),
+    Signature(_unread("CVAT XML annotations", _OPEN), (".xml",), _has(r"<annotations[\s>]"), is_format=True),
     Signature(_unread("Pascal VOC annotations", _OPEN), (".xml",), VOC_ROOT.search, per_image=True),
-    Signature(_unread("labelme annotations"), (".json",), _has(r'"(shapes|imagePath)"\s*:'), True, True),
+    Signature(_unread("labelme annotations", _OPEN), (".json",), _has(r'"(shapes|imagePath)"\s*:'), True, True),
     Signature(
         _unread("COCO annotations", _OPEN),
         (".json",),
         _has(r'\A\s*\{(?s:.*)"(images|annotations|licenses|info)"\s*:\s*(\[|\{\s*"(desc|year|contrib))'),
     ),
-    Signature(_unread("Hugging Face metadata"), (".jsonl",), _has(r'"\w*file_name"\s*:'), is_format=True),
+    Signature(_unread("Hugging Face metadata", _OPEN), (".jsonl",), _has(r'"\w*file_name"\s*:'), is_format=True),
     Signature(
         _unread("Annotations in JSON"),
         (".json",),
@@ -80,7 +80,7 @@ SIGNATURES = (
     Signature(_unread("Boxes in CSV"), _TABLES, _has_column(BOX_COLUMN), is_format=True),
     Signature(_unread("Boxes in CSV"), _TABLES, _has(rf"\.[a-zA-Z]{{3,4}}([,;]{_NUMBER}){{4}}"), is_format=True),
     Signature(_unread("Labels in CSV"), _TABLES, _has_column(LABEL_COLUMN), is_format=True),
-    Signature(_unread("DOTA annotations"), (".txt",), DOTA_LINE.search, True, True),
+    Signature(_unread("DOTA annotations", _OPEN), (".txt",), DOTA_LINE.search, True, True),
     Signature(_unread("YOLO labels", _OPEN), (".txt",), YOLO_LINE.search, per_image=True),
     Signature(
         _unread("Boxes with class names in text files"),
@@ -93,10 +93,16 @@ SIGNATURES = (
         (".txt", ".lst", ".json", ".jsonl", ".xml", *_TABLES),
         IMAGE_NAME.search,
     ),
-    Signature(_other("Parquet or Arrow tables", f"{_READ}."), (".parquet", ".arrow")),
-    Signature(_other("Archives", "Unpack it if it holds the data."), (".tar", ".tgz", ".zip", ".7z", ".rar")),
+    Signature(
+        _other("Parquet or Arrow tables", "Open Parquet by its own path, and Arrow through `datasets`."),
+        (".parquet", ".arrow"),
+    ),
+    Signature(
+        _other("Archives", "Open a zip file or WebDataset's tars by their own path, or unpack it."),
+        (".tar", ".tgz", ".zip", ".7z", ".rar"),
+    ),
     Signature(_other("Record files", "Open them by their own path."), (".tfrecord", ".tfrecords", ".tfrec", ".record")),
-    Signature(_other("Videos", "Store their frames as images or in HDF5."), (".mp4", ".mov", ".avi", ".webm", ".mkv")),
+    Signature(_other("Videos", "To read them, pass format='video'."), (".mp4", ".mov", ".avi", ".webm", ".mkv")),
     Signature(
         _other("Sounds that are not WAV", "Convert them to WAV."),
         (".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".aif", ".aiff"),

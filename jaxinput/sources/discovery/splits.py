@@ -56,6 +56,14 @@ def select(listing: Listing, parts: Mapping[str, Sequence[str]], split: str | No
     return chosen
 
 
+def one_file(listing: Listing, files: Sequence[Entry], split: str | None) -> Entry:
+    """Of annotation files that each hold a split, the one that `split` means."""
+    names = {paths.stem(listing.relative(file.path)): file for file in files}
+    if len(files) == 1 and split_names.is_split(own := paths.basename(listing.root)):
+        names = {f"{own}/{name}": file for name, file in names.items()}
+    return names[select(listing, {name: [file.path] for name, file in names.items()}, split)]
+
+
 def by_folders(listing: Listing, folders: Iterable[str], root: str) -> dict[str, list[str]]:
     """Groups folders by the splits named in their path from `root` on; "" stands for none."""
     inside = {folder: [] if folder == root else paths.relative(folder, root).split("/") for folder in folders}

@@ -27,6 +27,10 @@ _BUILT_IN = (
     ("converted", "tfds"),
     ("records", "coco", "voc", "yolo"),
     ("hdf5", "wav"),
+    ("csv", "cvat", "labelme", "dota"),
+    ("webdataset",),
+    ("huggingface",),
+    ("video",),
     ("label_maps",),
     ("folder",),
 )
@@ -35,6 +39,8 @@ _ALIASES = {
     "array_record": "records",
     "arrayrecord": "records",
     "lvis": "coco",
+    "parquet": "huggingface",
+    "tar": "webdataset",
     "darknet": "yolo",
 }
 _ENTRY_POINTS = "jaxinput.formats"

@@ -42,7 +42,7 @@ def store(listing: Listing, arguments: Any, source: Source) -> bool:
     if path is None or not isinstance(source, ImageFiles) or _SOURCES.get(type(source).__name__) is not type(source):
         return False
     files = [entry for entries in listing.listed.values() for entry in entries if not entry.is_dir]
-    if len(files) < LEAST_FILES or source.remote or listing.refused or source.maps:
+    if len(files) < LEAST_FILES or source.remote or listing.refused or source.maps or source.contents:
         return False
     origins = [origin and paths.join(source.root, origin) for origin in source.index.texts("origins")]
     columns = {**source.index.columns, **source.files.columns, "measured_sizes": source.image_sizes()}

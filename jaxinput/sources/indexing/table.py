@@ -69,6 +69,10 @@ class Table:
         self._sizes.extend(size if min(size) > 0 and record not in self.problems else (0, 0))
         return record
 
+    def categories(self) -> list[CategoryId]:
+        """Those that have occurred."""
+        return list(self._used)
+
     def origin(self, record: int) -> str:
         """The record's own annotation file, or else its image."""
         return self._origins[record] or self.files[record]

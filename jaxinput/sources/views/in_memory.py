@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,11 @@ from jaxinput.example import Example
 from jaxinput.ops import hashing
 from jaxinput.source import Source, digest, named_classes, numeric_ids
 from jaxinput.sources import paths
+from jaxinput.sources.discovery import class_lists, delimited
+from jaxinput.sources.formats.huggingface import dataset as huggingface
+from jaxinput.sources.indexing import index_file
+from jaxinput.sources.indexing.index_file import Index
+from jaxinput.sources.indexing.table import check_box_format
 from jaxinput.sources.storage import Storage
 from jaxinput.sources.views.base import View
 from jaxinput.sources.views.mapping import Changed
@@ -29,6 +35,8 @@ def as_source(
     ids: Sequence[int | str] | None = None,
     images: Any = None,
     storage_options: Mapping[str, Any] | None = None,
+    keys: Mapping[str, str | None] | None = None,
+    box_format: str = "xywh",
 ) -> Source:
     """A source, with all its views, from data that is in memory or that an object of yours reads.
 
@@ -39,8 +47,19 @@ def as_source(
         ids: Each record's id. By default those that `data` offers, such as a column `id`, or else the index.
         images: The folder from which relative paths of images start. By default the current one.
         storage_options: For images that are URLs.
+        keys, box_format: For a Hugging Face `Dataset`, as `open_source` takes them for Parquet.
     """
-    source = Columns(_columns(data), class_names) if is_columns(data) else wrapped(data)
+    source: Source
+    if huggingface.is_dataset(data):
+        check_box_format(box_format)
+        source = huggingface.HuggingFaceDataset(data, keys, box_format)
+    elif keys is not None or box_format != "xywh":
+        raise ConfigError("keys= and box_format= are for a Hugging Face Dataset. For other data, use source.map.")
+    elif is_columns(data):
+        columns = _columns(data)
+        source = Columns(_grouped_boxes(columns) or columns, class_names)
+    else:
+        source = wrapped(data)
     if isinstance(source, Columns | UserSource | Changed) and (path := _first_path(source)) is not None:
         source = _ImagePaths(source, path, paths.normalise(images or "."), Storage(storage_options))
     if class_names is None and ids is None:
@@ -56,7 +75,7 @@ def is_columns(data: Any) -> bool:
 
 
 class Columns(Source):
-    """Each column has one value a record. Labels that are text are numbered."""
+    """Each column has one value a record. Labels and classes that are text are numbered."""
 
     def __init__(self, columns: Mapping[str, Any], class_names: Any = None) -> None:
         self._columns = dict(columns)
@@ -74,6 +93,8 @@ class Columns(Source):
         self.fields = frozenset(columns)
         if self._size and "label" in columns and isinstance(columns["label"][0], str):
             self._number_labels(class_names)
+        if "classes" in columns and any(isinstance(next(iter(own), 0), str) for own in columns["classes"][:4096]):
+            self._number_classes(class_names)
 
     def __len__(self) -> int:
         return self._size
@@ -108,12 +129,20 @@ class Columns(Source):
 
     def _number_labels(self, class_names: Any) -> None:
         labels = list(self._columns["label"])
-        found = {label for label in labels if isinstance(label, str)}
-        self.class_names = named_classes(sorted(found) if class_names is None else class_names, self)
+        numbers = self._numbers({label for label in labels if isinstance(label, str)}, class_names)
+        self._columns["label"] = np.array([numbers.get(label, -1) for label in labels], np.int32)
+
+    def _number_classes(self, class_names: Any) -> None:
+        lists = self._columns["classes"]
+        numbers = self._numbers({str(name) for own in lists for name in own}, class_names)
+        self._columns["classes"] = [np.array([numbers[str(name)] for name in own], np.int32) for own in lists]
+
+    def _numbers(self, found: set[str], class_names: Any) -> dict[str, int]:
+        self.class_names = named_classes(class_lists.ordered(found) if class_names is None else class_names, self)
         numbers = {name: number for number, name in self.class_names.items()}
         for label in sorted(found - numbers.keys()):
             raise ConfigError(f"The label {label!r} is not among class_names. Add it.")
-        self._columns["label"] = np.array([numbers.get(label, -1) for label in labels], np.int32)
+        return numbers
 
 
 class _ImagePaths(Changed):
@@ -162,6 +191,28 @@ def _columns(data: Any) -> dict[str, Any]:
     """A Series is indexed by its labels, which need not be places."""
     names = data if isinstance(data, Mapping) else data.columns
     return {str(name): data[name].to_numpy() if hasattr(data[name], "to_numpy") else data[name] for name in names}
+
+
+def _grouped_boxes(columns: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Columns with a row for each image, if these have one for each box, as a CSV file of boxes does."""
+    from jaxinput.sources.formats import csv
+
+    layout = delimited.box_columns(list(columns))
+    if layout is None or not layout[1] or np.ndim(list(columns.values())[layout[0]["left"]][:1]) != 1:
+        return None
+    rows = zip(*columns.values(), strict=True)
+    cells = (["" if str(cell) in ("nan", "None", "<NA>") else str(cell) for cell in row] for row in rows)
+    found, facts = csv.parse(enumerate(itertools.chain([list(columns)], cells), -1), "The table")
+    index = Index(index_file.joined(index_file.serialise(found, {}, "")), None)
+    for record, problem in enumerate(index.texts("problems")):
+        if problem:
+            raise DataError(problem.replace("Line", "Row", 1), f"The table, image {index.text('ids', record)!r}")
+    if facts["in_fractions"]:
+        raise ConfigError("The table's boxes are fractions. Multiply them to pixels, or open it as a CSV file.")
+    names = np.array(facts["used"], object)[found["categories"]]
+    values = {"boxes": found["boxes"], "classes": names, "is_crowd": found["is_crowd"], "areas": found["areas"]}
+    per_image = {key: np.split(column, found["starts"][1:-1]) for key, column in values.items()}
+    return {"id": index.texts("ids"), "image": index.texts("files"), **per_image}
 
 
 def _first_path(source: Source) -> str | None:

@@ -157,7 +157,8 @@ def _in_split(listing: Listing, pairs: Pairs, split: str | None) -> list[int]:
             splits.select(listing, parts, split)
         places = places if inner is None else [places[place] for place in inner]
     outside = set(range(len(pictures))) - set(places)
-    for files in (pictures, *pairs.maps.values()):
+    columns: list[Sequence[Entry | None]] = [pictures, *pairs.maps.values()]
+    for files in columns:
         listing.set_aside((file.path for place in outside if (file := files[place])), OTHER_SPLIT)
     main = next(iter(pairs.maps.values()))
     if not any(main[place] for place in places):

@@ -1,6 +1,7 @@
 """The fields of a converted example that have no usual tf.Example key, as one MessagePack value."""
 
 import functools
+import io
 import json
 import math
 import zlib
@@ -12,8 +13,9 @@ import numpy as np
 from jaxinput.errors import MAX_RECORD_BYTES, DataError
 from jaxinput.example import EXTRA_INSTANCE_KEYS, INSTANCE_KEYS, OPTIONAL_KEYS, Example
 from jaxinput.ops.stored_maps import StoredMap
+from jaxinput.ops.stored_video import StoredVideo, Timeline
 
-_ARRAY, _SCALAR, _MAP = 1, 2, 3
+_ARRAY, _SCALAR, _MAP, _VIDEO = 1, 2, 3, 4
 _NUMBERS = "biufc"
 
 
@@ -60,10 +62,14 @@ def _storable(value: Any) -> bool:
         return value.dtype.kind in _NUMBERS
     if isinstance(value, list | tuple | dict):
         return all(map(_storable, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, bytes | str | int | float | None)
+    return isinstance(value, bytes | str | int | float | StoredVideo | None)
 
 
-def _from_numpy(value: np.ndarray | np.generic | StoredMap) -> msgspec.msgpack.Ext:
+def _from_numpy(value: np.ndarray | np.generic | StoredMap | StoredVideo) -> msgspec.msgpack.Ext:
+    if isinstance(value, StoredVideo):
+        shape, turns, times, keys = value.timeline
+        facts = shape, turns, times.tolist(), keys.tolist()
+        return msgspec.msgpack.Ext(_VIDEO, msgspec.msgpack.encode((value.content(), *facts)))
     if isinstance(value, StoredMap):
         parts = msgspec.msgpack.encode((value.dtype.str, value.shape, zlib.compress(value.tobytes())))
         return msgspec.msgpack.Ext(_MAP, parts)
@@ -72,6 +78,11 @@ def _from_numpy(value: np.ndarray | np.generic | StoredMap) -> msgspec.msgpack.E
 
 
 def _to_numpy(code: int, data: memoryview) -> Any:
+    if code == _VIDEO:
+        layout = tuple[bytes, tuple[int, int, int], int, list[int], list[int]]
+        file, size, turns, times, keys = msgspec.msgpack.decode(data, type=layout)
+        timeline = Timeline(size, turns, np.array(times, np.int64), np.array(keys, np.int64))
+        return StoredVideo(functools.partial(io.BytesIO, file), timeline)
     dtype, shape, content = msgspec.msgpack.decode(data, type=tuple[str, list[int], bytearray])
     if not (dtype[:1] in "<>|" and dtype[1:2] in _NUMBERS and dtype[2:].isdigit()):
         raise ValueError(f"unknown dtype {dtype!r}")
@@ -82,7 +93,7 @@ def _to_numpy(code: int, data: memoryview) -> Any:
     return array[()] if code == _SCALAR else array
 
 
-def _inflated(content: bytes, dtype: np.dtype, shape: list[int]) -> np.ndarray:
+def _inflated(content: bytearray, dtype: np.dtype, shape: list[int]) -> np.ndarray:
     try:
         size = min(max(math.prod(shape) * dtype.itemsize, 1), MAX_RECORD_BYTES)
         return np.frombuffer(bytearray(zlib.decompressobj().decompress(content, size)), dtype).reshape(shape)

@@ -64,9 +64,9 @@ def _unpack(storage: Storage, entry: Entry, grouped: bool, path: str) -> None:
         checksum = size = next_look = 0
         for record in stored:
             size += len(record)
-            _check_ratio(size, entry.size)
+            check_ratio(size, entry.size)
             if size > next_look:
-                _check_room(entry, paths.parent(path), len(record))
+                check_room(entry, paths.parent(path), len(record))
                 next_look = size + _SPARE_BYTES // 8
             file.write(record)
             checksum = google_crc32c.extend(checksum, record)
@@ -86,11 +86,11 @@ def _decompressed(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
     for piece in tfrecord.decompressed(pieces()):
         size += len(piece)
-        _check_ratio(size, read)
+        check_ratio(size, read)
         yield piece
 
 
-def _check_ratio(size: int, read: int) -> None:
+def check_ratio(size: int, read: int) -> None:
     if size > ALWAYS_ALLOWED_BYTES and size > MAX_RATIO * read:
         raise DataError(
             f"The file unpacks to over {MAX_RATIO} times its size, which is past the limit. If you trust it, unpack "
@@ -98,7 +98,7 @@ def _check_ratio(size: int, read: int) -> None:
         )
 
 
-def _check_room(entry: Entry, folder: str, size: int) -> None:
+def check_room(entry: Entry, folder: str, size: int) -> None:
     if shutil.disk_usage(folder).free < size + _SPARE_BYTES:
         raise StorageError(
             f"There is no room to unpack {entry.path} in {folder}. Make room, or set JAXINPUT_CACHE to a larger disk."

@@ -88,8 +88,8 @@ class Lines:
         categories = np.frombuffer(self._classes, np.int32)[good].tolist()
         further = {}
         if reading == "pose":
-            points = self._keypoints(long, rows)
-            further["keypoints"] = [points.get(row, b"") for row in good.tolist()]
+            by_row = self._keypoints(long, rows)
+            further["keypoints"] = [by_row.get(row, b"") for row in good.tolist()]
         elif reading == "polygon" and len(good) and (counts[good] == 8).all():
             further["quads"] = as_blobs(values[starts[good, None] + np.arange(8)].reshape(-1, 4, 2)[..., ::-1])
         self._table.add_instances(

@@ -1,0 +1,77 @@
+"""Datasets that are a few large files: their patterns, their splits, and whether any is missing."""
+
+import itertools
+import re
+from collections.abc import Sequence
+
+import braceexpand
+
+from jaxinput.errors import ConfigError, DataError
+from jaxinput.sources import paths
+from jaxinput.sources.discovery import image_files, split_names, splits
+from jaxinput.sources.discovery.listing import ANY_DEPTH, Listing
+from jaxinput.sources.storage import Entry, Storage
+
+_BRACES = re.compile(r"\{[^{}]*(\.\.|,)[^{}]*\}")
+_NUMBERED = re.compile(r"(.*?)-?([0-9]{1,6})-of-([0-9]{1,6})")
+_MOST_NAMES = 1_000_000
+
+
+def expanded(path: str, storage: Storage) -> list[str]:
+    """The names that braces stand for, as in "train-{000..127}.tar" or "{a,b}.tar"."""
+    if not _BRACES.search(path) or storage.exists(path):
+        return [path]
+    ranges = re.findall(r"\{(-?[0-9]+)\.\.(-?[0-9]+)", path)
+    if not any(len(a + b) > 40 or abs(int(b) - int(a)) > _MOST_NAMES for a, b in ranges):
+        try:
+            names = list(itertools.islice(braceexpand.braceexpand(path, escape=False), _MOST_NAMES + 1))
+        except ValueError as error:
+            raise ConfigError(f"The braces in {path} cannot be read ({error}).") from None
+        if len(names) <= _MOST_NAMES:
+            return names
+    raise ConfigError(f"{path} stands for more than {_MOST_NAMES:,} files.")
+
+
+def outweigh_images(listing: Listing, files: Sequence[Entry]) -> bool:
+    """Whether these files are the dataset, and not a download that lies beside its unpacked images."""
+    if not files:
+        return False
+    groups = listing.by_suffix(ANY_DEPTH)
+    pictures = [file for suffix in image_files.SUFFIXES for file in groups.get(suffix, ())]
+    at_top = len(pictures) <= 8 and all(listing.relative(file.path).count("/") < 2 for file in pictures)
+    return not pictures or (at_top and sum(file.size for file in files) > 100 * sum(file.size for file in pictures))
+
+
+def in_split(listing: Listing, files: Sequence[Entry], split: str | None) -> list[Entry]:
+    """The files of one split, which their names or folders tell. Files that were named keep their order."""
+    if not listing.folder and split is None and len(listing.entries) == len(files):
+        return list(listing.entries)
+    by_name = {listing.relative(file.path): file for file in files}
+    groups = split_names.group(by_name)
+    if list(groups) == [""] and split_names.is_split(paths.basename(listing.root)):
+        groups = {paths.basename(listing.root): groups[""]}
+    parts: dict[str, list[str]] = {}
+    for name, members in groups.items():  # Hugging Face has a folder for each configuration.
+        folders = {paths.parent(by_name[member].path) for member in members}
+        is_divided = len(folders) > 1 and all(_NUMBERED.search(member) for member in members)
+        for member in members:
+            key = f"{member.rpartition('/')[0]}/{name}".strip("/") if is_divided else name
+            parts.setdefault(key, []).append(by_name[member].path)
+    chosen = set(parts[splits.select(listing, parts, split)])
+    own = [file for file in files if file.path in chosen]
+    _check_complete(listing, own)
+    return own
+
+
+def _check_complete(listing: Listing, files: Sequence[Entry]) -> None:
+    sets: dict[tuple[str, int], set[int]] = {}
+    for file in files:
+        if match := _NUMBERED.match(file.name):
+            sets.setdefault((match[1], int(match[3])), set()).add(int(match[2]))
+    for (name, count), numbers in sets.items():
+        if len(numbers) < count:
+            raise DataError(
+                f"Only {len(numbers)} of the {count} shards of {name!r} are here. Finish the download, or name the "
+                "files by a pattern to read just these.",
+                listing.name,
+            )

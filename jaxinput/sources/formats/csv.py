@@ -1,0 +1,156 @@
+"""Boxes in CSV, a row for each: Roboflow's and TensorFlow's, Keras RetinaNet's, and Open Images."""
+
+import contextlib
+import re
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from jaxinput.errors import DataError
+from jaxinput.source import Source
+from jaxinput.sources import orientation, paths
+from jaxinput.sources.discovery import classes, delimited, image_files, named_images, pairing, split_names, splits, text
+from jaxinput.sources.discovery.listing import ANY_DEPTH, Listing, PathLike
+from jaxinput.sources.formats import shapes_table
+from jaxinput.sources.image_sources import AnnotatedImages, FractionImages
+from jaxinput.sources.indexing import index_store, table
+from jaxinput.sources.storage import Entry
+
+_MAX_BYTES = 4 << 30
+_NOT_LABELS = re.compile("submission|prediction|result", re.IGNORECASE)
+_ROWS_AT_ONCE = 1 << 16
+
+
+def recognises(listing: Listing) -> bool:
+    return bool(_tables(listing))
+
+
+def open(
+    listing: Listing,
+    *,
+    images: PathLike | None = None,
+    split: str | None = None,
+    class_names: classes.ClassNames | None = None,
+    exif: str = "auto",
+    check_sizes: bool = True,
+) -> Source:
+    orientation.check_setting(exif)
+    if not (every := _tables(listing)):
+        raise DataError(
+            "This holds no CSV file with columns such as filename, xmin, ymin, xmax and ymax.", listing.name
+        )
+    file = splits.one_file(listing, every, split)
+    root = paths.parent(file.path)
+
+    def indexed(own: Entry) -> index_store.Index:
+        def build() -> shapes_table.Built:
+            return parse(delimited.rows(delimited.text_of(listing, own, _MAX_BYTES), own.path), own.path)
+
+        folder = paths.parent(own.path)
+        return index_store.load(
+            "csv-1", build, storage=listing.storage, root=folder, files=[own], settings=listing.encoding
+        )
+
+    def of_all_splits() -> Iterable[classes.CategoryId]:
+        beside = (listing.find(path) for path in splits.counterparts(listing, file.path).values())
+        for other in {*every, *filter(None, beside)} - {file}:
+            listing.watch(other.path)
+            with contextlib.suppress(DataError):
+                yield from indexed(other).metadata["used"]
+
+    index = indexed(file)
+    listing.describe([file.path])
+    used = index.metadata["used"]
+    if described := _descriptions(listing, root):
+        class_map = classes.resolve(described, where=file.path, used=used, class_names=class_names)
+    else:
+        class_map = shapes_table.class_map(listing, [root, listing.root], used, class_names, of_all_splits)
+    pictures = named_images.find(listing, _spellings(listing, index.texts("files")), file.path, images)
+    kind = FractionImages if index.metadata["in_fractions"] else AnnotatedImages
+    return kind.of(
+        listing, index, pictures, name=file.path, root=root, classes=class_map, exif=exif, check_sizes=check_sizes
+    )
+
+
+def parse(rows: Iterable[tuple[int, Sequence[str]]], where: str) -> shapes_table.Built:
+    """A row without a box is an image without objects. A faulty row marks its image as bad."""
+    rows = iter(rows)
+    first = next(rows, (0, []))
+    if (layout := delimited.box_columns(first[1])) is None:
+        raise DataError("There are no columns such as filename, xmin, ymin, xmax and ymax.", where)
+    (places, has_header), records = layout, table.Table()
+    is_sized = not {"right", "bottom"} <= places.keys()
+    roles = ("left", "top", *(("box_width", "box_height") if is_sized else ("right", "bottom")))
+    numbers: dict[str, int] = {}
+    objects: list[tuple[int, list[float], str, bool]] = []
+
+    def flush() -> None:
+        owners, boxes, names, flags = zip(*objects, strict=True)
+        records.add_instances(owners, table.corners(boxes, "xywh" if is_sized else "xyxy"), names, is_crowd=flags)
+        objects.clear()
+
+    for source in (() if has_header else (first,), rows):
+        for line, row in source:
+            cells = {role: row[place] if place < len(row) else "" for role, place in places.items()}
+            if not (name := cells["file"]):
+                raise DataError(f"Line {line} names no image. Correct or remove it.", where)
+            if (record := numbers.get(name)) is None:
+                size = {side: cells.get(side, "").replace(",", ".") for side in ("height", "width")}
+                record = numbers[name] = records.add_image(name, pairing.portable(name), **size)
+            try:
+                if len(row) > len(first[1]) and any(row[len(first[1]) :]):
+                    raise DataError("It has more cells than the first line.")
+                if any(cells[role] for role in roles) or cells.get("class"):
+                    box = [text.number(cells[role]) for role in roles]
+                    if cells.get("class") == "":
+                        raise DataError("The box has no class.")
+                    objects.append(
+                        (record, box, cells.get("class", "object"), cells.get("is_crowd", "").lower() in ("1", "true"))
+                    )
+            except DataError as error:
+                records.problems.setdefault(record, f"Line {line}: {error.cause} Correct or remove it.")
+            if len(objects) == _ROWS_AT_ONCE:
+                flush()
+    if objects:
+        flush()
+    try:
+        columns, metadata = records.finish()
+    except DataError as error:
+        raise error.at(where) from None
+    finite = columns["boxes"][np.isfinite(columns["boxes"])]
+    in_fractions = bool(
+        finite.any() and np.abs(finite).max() <= table.LARGEST_FRACTION and ((finite % 1).any() or "XMin" in first[1])
+    )
+    if not in_fractions:
+        records.notes.update(table.box_format_notes(columns, "xywh" if is_sized else "xyxy"))
+    return columns, {**metadata, "in_fractions": in_fractions}
+
+
+def _tables(listing: Listing) -> list[Entry]:
+    files = [
+        file for file in listing.with_suffix(".csv", ".tsv") if not (listing.folder and _NOT_LABELS.search(file.name))
+    ]
+    return [file for file in files[:256] if delimited.has_boxes(listing, file)]
+
+
+def _descriptions(listing: Listing, folder: str) -> dict[str, str]:
+    """Open Images' names for its ids. The list of the classes with boxes comes first."""
+    files = [file for file in listing.listdir(folder) if "class-descriptions" in file.name and not file.is_dir]
+    for file in sorted(files, key=lambda file: "boxable" not in file.name)[:1]:
+        rows = (row for _, row in delimited.rows(listing.read_text(file.path), file.path))
+        return {row[0]: row[1] for row in rows if len(row) > 1 and row[0] != "LabelName"}
+    return {}
+
+
+def _spellings(listing: Listing, names: list[str]) -> list[list[str]]:
+    """Open Images leaves the suffix out."""
+    if paths.suffix(names[0]) in image_files.SUFFIXES:
+        return [names]
+    groups = listing.by_suffix(ANY_DEPTH)
+    near = {
+        paths.stem(file.name): file.name
+        for suffix in sorted(image_files.SUFFIXES)
+        for file in groups.get(suffix, ())
+        if split_names.in_path(listing.relative(file.path)) in ("", listing.split)
+    }
+    return [[near.get(name, f"{name}.jpg") for name in names], [f"{name}.png" for name in names], names]

@@ -1,0 +1,1 @@
+"""Hugging Face: Parquet shards, `datasets.Dataset` objects, and image folders with metadata."""

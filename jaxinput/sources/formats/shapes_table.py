@@ -1,0 +1,80 @@
+"""What the readers of CSV, CVAT, labelme and DOTA share: objects with class names, and how they become a source."""
+
+import json
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxinput.errors import DataError
+from jaxinput.sources.discovery import class_lists, classes
+from jaxinput.sources.discovery.classes import CategoryId, ClassMap
+from jaxinput.sources.discovery.listing import Listing
+from jaxinput.sources.indexing import table
+
+Built = tuple[dict[str, np.ndarray], dict[str, Any]]
+
+
+class Shape(NamedTuple):
+    """One object. All points are [P, 2] as (x, y), and its box is the bounds of `points`."""
+
+    name: str
+    points: np.ndarray
+    polygons: Sequence[np.ndarray] = ()
+    is_quad: bool = False
+    #: [K, 3], with a visibility.
+    keypoints: np.ndarray | None = None
+    is_crowd: bool = False
+    rle: dict[str, Any] | None = None
+
+
+def points(values: Any, least: int = 1) -> np.ndarray:
+    try:
+        found = np.array(values, np.float64).reshape(-1, 2)
+    except (TypeError, ValueError, OverflowError):
+        found = np.zeros((0, 2))
+    if len(found) < least or not (np.abs(found) < 1e9).all():
+        raise DataError(f"The points {values!r:.60} are not {least} or more pairs of numbers. Correct them.")
+    return found
+
+
+def add(records: table.Table, record: int, shapes: Sequence[Shape]) -> None:
+    if not shapes:
+        return
+    boxes = [[*each.points.min(axis=0)[::-1], *each.points.max(axis=0)[::-1]] for each in shapes]
+    masks = [each.rle or [part.ravel().tolist() for part in each.polygons] for each in shapes]
+    further = {
+        "quads": [each.points[:, ::-1].astype(np.float32).tobytes() if each.is_quad else b"" for each in shapes],
+        "keypoints": [
+            b"" if each.keypoints is None else each.keypoints[:, [1, 0, 2]].astype(np.float32).tobytes()
+            for each in shapes
+        ],
+    }
+    records.add_instances(
+        [record] * len(shapes),
+        boxes,
+        [each.name for each in shapes],
+        is_crowd=[each.is_crowd for each in shapes],
+        masks=[json.dumps(mask).encode() if mask else b"" for mask in masks],
+        further=further,
+    )
+
+
+def class_map(
+    listing: Listing,
+    folders: Iterable[str],
+    used: Collection[CategoryId],
+    imposed: classes.ClassNames | None,
+    of_all_splits: Callable[[], Iterable[CategoryId]],
+) -> ClassMap:
+    """By the user's names, a list that lies with the data, or else the sorted names of all splits."""
+    names = [str(each) for each in used]
+    for entry in class_lists.nearby(listing, folders) if imposed is None else ():
+        listed = class_lists.by_name(listing.peek_text(entry.path), entry.path, names)
+        if not set(names).isdisjoint(listed.values()):
+            listing.describe([entry.path])
+            return classes.resolve(
+                {name: name for name in listed.values()}, where=entry.path, used=used, class_names=listed
+            )
+    every = names if imposed is not None else class_lists.ordered({*names, *map(str, of_all_splits())})
+    return classes.resolve({name: name for name in every}, where=listing.name, used=used, class_names=imposed)

@@ -1,0 +1,171 @@
+"""Video files in class folders, or in a list whose lines are a path and perhaps a label."""
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxinput.errors import DataError
+from jaxinput.example import Example
+from jaxinput.ops import hashing, stored_video
+from jaxinput.ops.stored_video import StoredVideo, Timeline
+from jaxinput.parallel import parallel_map
+from jaxinput.progress import progress
+from jaxinput.source import Source, digest
+from jaxinput.sources import paths
+from jaxinput.sources.discovery import class_folders, class_lists, classes, image_files, named_images, splits, text
+from jaxinput.sources.discovery.listing import Listing, PathLike, some
+from jaxinput.sources.formats.video import containers
+from jaxinput.sources.indexing import index_file, index_store
+from jaxinput.sources.indexing.index_file import Index
+from jaxinput.sources.ranged_file import ranged_file
+from jaxinput.sources.storage import Entry, Storage
+
+_SUFFIXES = (".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi")
+_LINE = re.compile(rf'"?(.{{1,1000}}?(?:{"|".join(map(re.escape, _SUFFIXES))}))"?(?:[\s,;]+"?(.*?)"?)?', re.IGNORECASE)
+
+
+class Videos(Source):
+    """Gives `video`, which decodes the frames that are taken from it, and any `label`."""
+
+    def __init__(self, index: Index, labels: Index, storage: Storage, root: str, class_map: classes.ClassMap) -> None:
+        self._index, self._labels, self._storage, self._root = index, labels, storage, root
+        self.class_names, self.remote = class_map.names, paths.is_remote(root)
+        self.fields = frozenset(["video", *["label"] * bool((labels["labels"] >= 0).any())])
+
+    def __len__(self) -> int:
+        return len(self._index["facts"])
+
+    def read(self, index: int) -> Example:
+        if problem := self._index.text("problems", index):
+            raise DataError(problem)
+        count, height, width, turns, size = self._index["facts"][index].tolist()
+        times, keys = (np.frombuffer(self._index.blob(name, index), np.int64) for name in ("times", "keys"))
+        if 0 < len(times) < count:  # Evenly spaced ones are stored as the first two.
+            times = times[0] + (times[1] - times[0]) * np.arange(count)
+        opener = functools.partial(_file, self._storage, self.locate(index), size)
+        example: Example = {"video": StoredVideo(opener, Timeline((count, height, width), turns, times, keys))}
+        return {**example, "label": self._labels["labels"][index]} if "label" in self.fields else example
+
+    def read_id(self, index: int) -> str:
+        return self._index.text("names", index)
+
+    def locate(self, index: int) -> str:
+        return paths.join(self._root, self.read_id(index))
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return digest(
+            self._index.checksums("names", "facts"), self._labels.checksums(), sorted(self.class_names.items())
+        )
+
+    def image_sizes(self) -> np.ndarray:
+        return self._index["facts"][:, 1:3].astype(np.int32)
+
+    def instance_classes(self) -> tuple[np.ndarray, np.ndarray]:
+        records = np.flatnonzero(self._labels["labels"] >= 0)
+        return records.astype(np.int32), self._labels["labels"][records]
+
+    def _id_hashes(self) -> np.ndarray:
+        return hashing.of_texts(self._index["names"], self._index["names.offsets"])
+
+
+def recognises(listing: Listing) -> bool:
+    """Not for a folder of pictures with a stray video among them."""
+    if not listing.folder and any(_is_list(listing, file) for file in listing.entries[:1]):
+        return True
+    return len(listing.with_suffix(*_SUFFIXES)) > image_files.count_named(listing)
+
+
+def open(
+    listing: Listing,
+    *,
+    split: str | None = None,
+    videos: PathLike | None = None,
+    class_names: classes.ClassNames | None = None,
+) -> Source:
+    stored_video.require_av()
+    lists = [file for file in listing.files(1)[:256] if _is_list(listing, file)]
+    declared: dict[classes.CategoryId, str]
+    if lists and (not listing.folder or any(label for _, label in _lines(listing.peek_text(lists[0].path)))):
+        file = splits.one_file(listing, lists, split)
+        names, labels = zip(*_lines(listing.read_text(file.path), file.path), strict=True)
+        files, root = named_images.find(listing, [names], file.path, videos), paths.parent(file.path)
+        every = [each for other in lists for _, each in _lines(listing.peek_text(other.path))]
+        every += [
+            each
+            for path in splits.counterparts(listing, file.path).values()
+            for _, each in _lines(listing.peek_text(path))
+        ]
+        is_numbered = all(each.isdecimal() for each in every if each)
+        declared = {} if is_numbered else {name: name for name in class_lists.ordered(set(every) - {""})}
+        keys = [classes.category_id(label) if is_numbered else label for label in labels]
+    else:
+        found = class_folders.find(listing, split, _members, ())
+        files, root = class_folders.in_split(listing, found), found.root
+        keys = [class_folders.class_of(paths.relative(file.path, root)) for file in files]
+        declared = class_folders.declared(listing, found, training_first=True) if any(keys) else {}
+    if not files:
+        raise DataError(f"This holds no videos ({', '.join(_SUFFIXES)}).", listing.name)
+    listing.claim(file for file in files if file.size >= 0)
+    storage = listing.storage
+    index = index_store.load("video-1", lambda: _build(storage, files, root), storage=storage, root=root, listed=files)
+    if bad := np.flatnonzero(np.diff(index["problems.offsets"])).tolist():
+        named = some([index.text("names", record) for record in bad[:11]])
+        listing.note("bad_videos", f"Videos cannot be read ({len(bad):,}: {named}). {index.text('problems', bad[0])}")
+    class_map = classes.resolve(declared, where=root, used=set(keys) - {""}, class_names=class_names, first=0)
+    try:
+        numbers = np.array([-1 if key == "" else class_map.convert([key])[0] for key in keys], np.int32)
+    except DataError as error:
+        raise error.at(listing.name) from None
+    return Videos(
+        index,
+        index_store.share("video-labels-1", [root, index.fingerprint, repr(class_names)], {"labels": numbers}),
+        storage,
+        root,
+        class_map,
+    )
+
+
+def _members(files: Sequence[Entry]) -> list[Entry]:
+    return [file for file in files if not file.is_dir and paths.suffix(file.path) in _SUFFIXES]
+
+
+def _is_list(listing: Listing, file: Entry) -> bool:
+    is_text = not file.is_dir and paths.suffix(file.path) in (".txt", ".csv", ".lst", ".list")
+    return is_text and any(map(_LINE.fullmatch, text.lines(text.decode(listing.head(file)))[:2]))
+
+
+def _lines(content: str, where: str | None = None) -> list[tuple[str, str]]:
+    """Names and labels. The first line may be a header. With `where`, any other that does not fit is an error."""
+    lines = [(line, _LINE.fullmatch(line[:2000])) for line in text.lines(content)]
+    for line, match in lines[1:] if where else ():
+        if match is None or re.fullmatch(r"[\d.]+[\s,;]+[\d.\s,;]+", match[2] or ""):
+            raise DataError(f"The line {line!r:.80} is not a video's path and one label. Correct it.", where)
+    return [(match[1].replace("\\", "/"), match[2] or "") for _, match in lines if match]
+
+
+def _file(storage: Storage, path: str, size: int) -> Any:
+    return ranged_file(storage, path, size, 1 << 20) if paths.is_remote(path) else path
+
+
+def _build(storage: Storage, files: Sequence[Entry], root: str) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    def one(file: Entry) -> tuple[tuple[int, ...], bytes, bytes, str]:
+        try:
+            if file.size <= 0:
+                raise DataError("The video is missing or empty. Restore it.")
+            containers.check_whole(functools.partial(storage.read_range, file.path), file.size)
+            shape, turns, times, keys = stored_video.scan(functools.partial(_file, storage, file.path, file.size))
+        except DataError as error:
+            return (0, 0, 0, 0, file.size), b"", b"", error.cause
+        is_even = len(np.unique(np.diff(times))) == 1
+        return (*shape, turns, file.size), (times[:2] if is_even else times).tobytes(), keys.tobytes(), ""
+
+    scans = progress(parallel_map(one, files, remote=paths.is_remote(root)), label="Indexing videos", total=len(files))
+    facts, times, keys, problems = zip(*scans, strict=True)
+    columns = index_file.pack("names", (paths.relative(file.path, root) for file in files))
+    for name, values in (("times", times), ("keys", keys), ("problems", problems)):
+        columns |= index_file.pack(name, values)
+    return {**columns, "facts": np.array(facts, np.int64)}, {}

@@ -1,0 +1,1 @@
+"""WebDataset: tar files in which the members of one name are a sample."""
