@@ -150,7 +150,8 @@ class CocoEvaluator:
         Args:
             federated: Score by LVIS's rules, which add APr, APc and APf.
         """
-        images, scores = self._images(federated=federated), {}
+        images = self._images(federated=federated)
+        scores: dict[str, float] = {}
         for kind in self._kinds or ():
             precision = Precision(images, kind, federated=federated, sigmas=self._sigmas)
             own, groups = precision.scores(), self._source.class_frequencies
@@ -189,7 +190,7 @@ class CocoEvaluator:
                     "class_names= from the other."
                 )
         truths = parallel_map(self._ground_truth, self._mine, remote=self._source.remote)
-        images = gathered(
+        images: dict[int, list[Any]] = gathered(
             {record: [own, *truth] for (record, own), truth in zip(self._mine.items(), truths, strict=True)}
         )
         # pycocotools breaks ties between scores by image id, and cannot sort ids that are huge or of mixed types.
