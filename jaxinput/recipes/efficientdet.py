@@ -26,6 +26,7 @@ class EfficientDet(AnchorDetector, Pyramid):
     """The defaults are D0's.
 
     Attributes:
+        skip_crowd_during_training: Remove the instances marked `is_crowd` in training.
         image_size: The canvas: one side, (height, width), or "WIDTHxHEIGHT".
         target_size: The frame that scale jitter starts from, if not `image_size`.
         jitter_min, jitter_max: The range of the frame's scale in training.

@@ -33,6 +33,9 @@ class MaskRCNN(AnchorDetector, Proposals):
     """The input of Mask R-CNN and Faster R-CNN: images, proposal targets, and the heads' ground truth.
 
     Attributes:
+        jitter_min, jitter_max: The range of the random factor of the scale in training.
+        interpolation: As in `transforms.ScaleJitter`.
+        skip_crowd_during_training: Remove the instances marked `is_crowd` in training.
         resize: "square" scales the long side to the canvas, with jitter. "fit" fits the image into `image_size`.
             "short_crop" scales the short side, with jitter, and cuts the long one. "short_long" scales as far as
             both sides' limits allow.

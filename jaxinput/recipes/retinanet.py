@@ -22,6 +22,9 @@ class RetinaNet(AnchorDetector, Pyramid):
     """RetinaNet's images and per-anchor targets, as in tensorflow/tpu.
 
     Attributes:
+        jitter_min, jitter_max: The range of the random factor of the scale in training.
+        interpolation: As in `transforms.ScaleJitter`.
+        skip_crowd_during_training: Remove the instances marked `is_crowd` in training.
         image_size: The canvas. Each side must be a multiple of 2 ** max_level.
         resize: "jitter" scales by a draw from [jitter_min, jitter_max) and crops. "fit" fits the long side.
         matched_threshold, unmatched_threshold: Anchors whose IoU lies between them are ignored.

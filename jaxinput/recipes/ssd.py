@@ -28,6 +28,7 @@ class SSD(AnchorDetector, DefaultBoxes):
     """The defaults are SSD-300's. Anchors, decoded boxes and the ground truth are in fractions of the image.
 
     Attributes:
+        matched_threshold: The least IoU at which a default box is positive.
         class_ids: The source's ids of the classes 1, 2, 3 and so on. By default they come from its `class_names`.
         min_ious: See `transforms.RandomIoUCrop`. With none, nothing is cropped.
         brightness, contrast, saturation, hue: See `transforms.ColorJitter`. With all at 0, the step is left out.

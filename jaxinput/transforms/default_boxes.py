@@ -65,6 +65,7 @@ class LabelDefaultBoxes(DefaultBoxes, Labeller, Map):
     Adds `box_targets` [A, 4], `cls_targets` [A] (the class, or 0 for background) and `num_matched_boxes`.
 
     Attributes:
+        matched_threshold: The least IoU at which a default box is positive.
         decoded_boxes: Also add `decoded_boxes` [A, 4]: a matched row's box, and any other row's default box.
     """
 

@@ -121,6 +121,7 @@ class PadInstances(Map):
     put this step after the labeller, so that the targets use all of them.
 
     Attributes:
+        max_instances_per_image: The length.
         strict: Raise an error instead of cutting.
         fill: The padding of signed fields.
     """

@@ -99,6 +99,7 @@ class LabelAnchors(Pyramid, Labeller, Map):
     the count `mean_num_positives`, which `GlobalMeans` turns into the mean.
 
     Attributes:
+        matched_threshold, unmatched_threshold: The IoUs from which an anchor is positive, and no longer negative.
         weights: Also add `cls_weights_<l>`, `box_weights_<l>`, `mean_num_negatives` and `mean_num_ignored`.
         add_epsilon: Add 1e-8 to sides in the box coding, as RetinaNet does, in place of taking a maximum.
     """
@@ -163,7 +164,11 @@ def assign(example: Example, boxes: np.ndarray, anchors: Anchors, matched: float
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ImageMasks(Map):
-    """Adds EfficientDet's `image_masks`: float32 [M, H, W] padded with 0, or empty without masks or `include_mask`."""
+    """Adds EfficientDet's `image_masks`: float32 [M, H, W] padded with 0, or empty without masks or `include_mask`.
+
+    Attributes:
+        max_instances_per_image: M, the length of the table.
+    """
 
     name: str = "image_masks"
     max_instances_per_image: Count = 100

@@ -143,7 +143,11 @@ class Squeeze(Resize, Deterministic):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LimitSize(Deterministic):
-    """Shrinks an image whose longest side is above `max_side`, and counts it. Other images pass untouched."""
+    """Shrinks an image whose longest side is above `max_side`, and counts it. Other images pass untouched.
+
+    Attributes:
+        interpolation: As in `transforms.ScaleJitter`.
+    """
 
     name: str = "limit_size"
     max_side: Count = 2048

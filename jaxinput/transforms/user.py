@@ -21,6 +21,10 @@ class Apply(RandomMap):
 
     `function` may also be a Grain `Map` or `RandomMap`. It is given its own copies of NumPy arrays, which it may
     change in place, and it may change shapes and dtypes.
+
+    Attributes:
+        function: What to run.
+        key: The one field to run it on.
     """
 
     function: Any

@@ -44,7 +44,12 @@ class Normalize(Map):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Cast(Map):
-    """Rounds the fields that match `keys` (shell-style patterns) to `dtype`, ties to even."""
+    """Rounds the fields that match `keys` (shell-style patterns) to `dtype`, ties to even.
+
+    Attributes:
+        dtype: A float type.
+        keys: Shell-style patterns of the fields.
+    """
 
     name: str = "cast"
     dtype: FloatName = "float32"
