@@ -57,6 +57,8 @@ class Geometry(NamedTuple):
     labelled_by: str | None = None
     #: While the way back is traced: each user's transform that did something without a warp, and what.
     unexplained: tuple[tuple[str, str], ...] = ()
+    #: The scales and the biases of a normalisation that is in the pixels already, since they have been rendered.
+    levels: tuple[tuple[float, ...], tuple[float, ...]] | None = None
     #: The masks before the resize, for the one reference that samples those.
     unresized: Any = None
 
@@ -71,6 +73,11 @@ def geometry_of(example: Example) -> Geometry:
 def noted(example: Example, **changes: Any) -> Example:
     """A new example, with these changes to its `Geometry`."""
     return {**example, GEOMETRY: geometry_of(example)._replace(**changes)}
+
+
+def is_declared(example: Example, key: str) -> bool:
+    kind = geometry_of(example).kinds.get(key)
+    return kind is not None and not kind._implied
 
 
 def instance_keys(example: Example) -> list[str]:

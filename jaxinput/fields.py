@@ -27,6 +27,8 @@ class Kind(Settings):
 
     #: Whether the field lies on the image, so that geometry concerns it.
     moves: ClassVar[bool] = True
+    #: A loader sets it on a standard key's kind that it has completed from the dataset, and nobody has declared.
+    _implied: bool = dataclasses.field(default=False, repr=False)
 
     def problem(self, value: Any, size: Size) -> str | None:
         """Why `value` cannot be of this kind on an image of `size`, if it cannot."""
@@ -125,8 +127,9 @@ class Points(Kind):
 
     def problem(self, value: Any, size: Size) -> str | None:
         shape = shape_of(value)
+        empty = ". For no instances, give the shape [0, K, 3]" if shape == (0,) else ""
         if len(shape) <= self.per_instance or shape[-1] not in (2, 3) or _dtype(value).kind not in "iuf":
-            return f"it is {_described(value)}. Give numbers [..., 2] as (y, x), or [..., 3] with a visibility"
+            return f"it is {_described(value)}. Give numbers [..., 2] as (y, x), or [..., 3] with a visibility" + empty
         if self.flip_pairs and (len(shape) < 2 + self.per_instance or np.max(self.flip_pairs) >= shape[-2]):
             return f"it is {_described(value)}, which has no point {np.max(self.flip_pairs)}. Correct flip_pairs"
         return None
@@ -150,7 +153,7 @@ class Points(Kind):
         if self.flip_pairs is None and key == "keypoints" and points.shape[-2] > 1:
             counters.count(
                 "keypoints_without_flip_pairs",
-                "Keypoints were mirrored, and none changed places. If some are left and right, name them: "
+                "Keypoints were mirrored, and none changed places. If some that you use are left and right, say so: "
                 'fields={"keypoints": fields.Points(flip_pairs=[(1, 2)], per_instance=True)}. '
                 "If not, give flip_pairs=().",
             )

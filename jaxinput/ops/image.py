@@ -110,7 +110,7 @@ class DeferredImage(Picture):
 
     @property
     def variant(self) -> bytes:
-        return self.tone.tobytes()
+        return _compact_tones(self.tone.tobytes())[1].tobytes()
 
     def write(self, out: np.ndarray) -> None:
         self.draw(out, 0, 0)
@@ -122,10 +122,12 @@ class DeferredImage(Picture):
     def compact(self, key: str, capacity: int) -> dict[str, Any] | None:
         if not self.from_bytes:
             return None
-        return {key: self._changed(tone=PLAIN, dtype=_UINT8), f"{key}_regions": self._regions()}
+        tone = _compact_tones(self.tone.tobytes())[0]
+        regions = self._regions() if tone is PLAIN else np.array([(0, 0, *self.size)], np.int32)
+        return {key: self._changed(tone=tone, dtype=_UINT8), f"{key}_regions": regions}
 
     def expander(self, key: str) -> Expander:
-        return ExpandImage(key, self.tone, self.dtype)
+        return ExpandImage(key, _compact_tones(self.tone.tobytes())[1], self.dtype)
 
     def _regions(self) -> np.ndarray:
         rows, columns = self.inside
@@ -187,6 +189,17 @@ def _filled(tone: bytes, fill: Fill) -> np.ndarray:
     return PLAIN if np.array_equal(filled, PLAIN) else filled
 
 
+@functools.lru_cache(maxsize=64)
+def _compact_tones(data: bytes) -> tuple[np.ndarray, np.ndarray]:
+    """The host's tone and the device's. A colour of padding travels as pixels, since only some examples may have it."""
+    tone = np.frombuffer(data, _FLOAT32).reshape(3, 3)
+    levels = _untoned(tone, tone[2])
+    whole = np.rint(levels).clip(0, 255)
+    if not tone[2].any() or not whole.any() or not np.allclose(levels, whole, 0, 0.01):
+        return PLAIN, tone
+    return np.vstack([PLAIN[:2], whole]), tone[[0, 1, 1]]
+
+
 def _untoned(tone: np.ndarray, values: np.ndarray) -> np.ndarray:
     """The stored pixel that `tone` turns into `values`."""
     return ((values - tone[1].astype(np.float64)) / tone[0]).astype(_FLOAT32)
@@ -213,7 +226,7 @@ class JitteredImage(DeferredImage):
     def compact(self, key: str, capacity: int) -> dict[str, Any] | None:
         """The image before its jitter, and the amounts. Of later edits, only flips and padding can go before it."""
         jittered, image = self, self.pixels.image
-        if self._on_host or not image.from_bytes:
+        if self._on_host or not image.from_bytes or _compact_tones(self.tone.tobytes())[0] is not PLAIN:
             return None
         if self.rows.source.step < 0:
             jittered, image = jittered.unpadded().flipped(0), image.flipped(0)

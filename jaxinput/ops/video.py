@@ -24,6 +24,12 @@ class Scaling:
     mean: float | tuple[float, ...] = 0.0
     stddev: float | tuple[float, ...] = 1.0
 
+    @property
+    def levels(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """The same as a scale and a bias for each of three channels."""
+        mean, stddev = np.broadcast_to(self.mean, 3), np.broadcast_to(self.stddev, 3)
+        return tuple((1 / stddev).tolist()), tuple((-mean / stddev).tolist())
+
     def __call__(self, values: Any, dtype: np.dtype) -> Any:
         mean, stddev = np.array(self.mean, _FLOAT32), np.array(self.stddev, _FLOAT32)
         return ((values.astype(_FLOAT32) - mean) / stddev).astype(dtype)

@@ -6,17 +6,20 @@ import functools
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import numpy as np
+
 from jaxinput import transforms as t
 from jaxinput.errors import ConfigError
 from jaxinput.ops.anchors import Anchors
 from jaxinput.ops.box_coding import BoxCoder
 from jaxinput.recipes.base import Mode, require_fields
 from jaxinput.recipes.images import ImageRecipe
-from jaxinput.settings import Count
+from jaxinput.settings import Count, height_width
 from jaxinput.source import Source
 from jaxinput.transforms.base import Batch
 from jaxinput.transforms.class_map import original_classes
 from jaxinput.transforms.labels import Labeller
+from jaxinput.transforms.user import is_users
 
 #: The geometry that `image_scales` alone undoes.
 _SCALING = (
@@ -109,6 +112,14 @@ class AnchorDetector(Detector):
         The levels must be flattened and joined in order. The boxes are in the anchors' units.
         """
         labeller = self._labelling[0]
+        for other in self._evaluation if anchors is None else ():
+            if isinstance(other, Labeller) and other != labeller:
+                ours, theirs = (each.anchors_for(self._canvas).boxes for each in (labeller, other))
+                if not np.array_equal(ours, theirs):
+                    raise ConfigError(
+                        "Training and evaluation label different anchors. Replace the labeller in both modes, or "
+                        "pass the ones that you mean: decode_boxes(targets, labeller.anchors_for(canvas))."
+                    )
         coder = self.box_coder if labeller == self._labeller() else labeller.box_coder
         return coder.decode(targets, (self.anchors if anchors is None else anchors).boxes)
 
@@ -117,13 +128,17 @@ class AnchorDetector(Detector):
 
         It is the reference's one multiplication, and works under `jit`. `loader.to_original` serves any geometry.
         """
-        for each in self._evaluation:
-            if isinstance(each, t.Geometric) and not isinstance(each, self._undone_by_original_boxes):
+        for each in self._moves:
+            if each.is_random or not isinstance(each, self._undone_by_original_boxes):
                 raise ConfigError(
                     f"original_boxes only scales, and cannot undo {type(each).__name__} ({each.name!r}). Use "
                     "loader.to_original(batch, boxes=boxes)."
                 )
         return boxes * self._scales(batch)
+
+    @functools.cached_property
+    def _moves(self) -> list[t.Geometric]:
+        return [each for each in (*self._evaluation, *self.transforms("predict")) if isinstance(each, t.Geometric)]
 
     def _scales(self, batch: Batch) -> Any:
         return batch["image_scales"][:, None, None]
@@ -145,5 +160,8 @@ class AnchorDetector(Detector):
             if isinstance(each, Labeller):
                 return each, canvas
             if isinstance(each, t.Geometric):
-                canvas = each.output_size or canvas
+                resizes = not is_users(each) and not isinstance(
+                    each, t.RandomFlip | t.RandomAffine | t.RandomQuarterTurn
+                )
+                canvas = height_width(each.output_size) if each.output_size else None if resizes else canvas
         return self._labeller(), canvas

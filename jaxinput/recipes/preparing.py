@@ -9,6 +9,7 @@ import numpy as np
 from jaxinput.errors import ConfigError
 from jaxinput.fields import STANDARD, Declared, Points
 from jaxinput.source import Source
+from jaxinput.transforms.access import matching
 from jaxinput.transforms.anchor_free import LabelCenters, LabelLocations
 from jaxinput.transforms.base import Combine, Transform
 from jaxinput.transforms.blending import Blend
@@ -19,7 +20,7 @@ from jaxinput.transforms.declaring import DeclareFields
 from jaxinput.transforms.decode import ChooseFields, Decode
 from jaxinput.transforms.flips import RandomFlip
 from jaxinput.transforms.head_targets import CropMasks
-from jaxinput.transforms.instances import CleanBoxes, GroundTruth
+from jaxinput.transforms.instances import CleanBoxes, GroundTruth, PadInstances
 from jaxinput.transforms.label_maps import CleanLabelMap
 from jaxinput.transforms.labels import Labeller
 from jaxinput.transforms.pads import Pad
@@ -80,7 +81,7 @@ def _check_place(transform: Transform, earlier: Sequence[Transform]) -> None:
             raise ConfigError(
                 f"{transform.name!r} takes boxes in pixels, but {other.name!r} has converted them. Put it earlier."
             )
-    if isinstance(transform, _LABELLERS):
+    if isinstance(transform, (*_LABELLERS, PadInstances)):
         for blend in (each for each in earlier if isinstance(each, Blend)):
             raise ConfigError(f"{blend.name!r} blends images, but not their boxes. For a detector, use Mosaic.")
     if not isinstance(transform, Geometric | Blend):
@@ -104,13 +105,13 @@ def _bound(transform: Transform, source: Source, later: Sequence[Transform], *, 
     if isinstance(transform, ColorJitter) and not _only_flips_then_pads(later):
         return dataclasses.replace(transform, _on_host=True)
     if isinstance(transform, DeclareFields):
-        return dataclasses.replace(transform, fields=_with_flip_pairs(transform.fields, source))
+        return dataclasses.replace(transform, fields=_with_flip_pairs(transform, source))
     return transform
 
 
 def _only_flips_then_pads(later: Sequence[Transform]) -> bool:
     moves = [each for each in later if isinstance(each, Geometric | Combine | Repaint)]
-    flips = moves[:-1] if moves and isinstance(moves[-1], Pad) else moves
+    flips = moves[:-1] if moves and isinstance(moves[-1], Pad) and moves[-1].fill is None else moves
     return all(isinstance(each, RandomFlip) for each in flips)
 
 
@@ -122,13 +123,15 @@ class _Unpaired(Points):
         raise ConfigError(f"The dataset's named keypoints were mirrored, and it gives no flip pairs. {_PAIRS_ADVICE}")
 
 
-def _with_flip_pairs(fields: Declared, source: Source) -> Declared:
+def _with_flip_pairs(declaration: DeclareFields, source: Source) -> Declared:
+    fields = declaration.fields
     kind = fields.get("keypoints", STANDARD["keypoints"])
     if type(kind) is not Points or kind.flip_pairs is not None or not (source.flip_idx or source.keypoint_names):
         return fields
-    pairs = _flip_pairs(source)
-    paired = Points if pairs is not None else _Unpaired
-    return Declared(fields, keypoints=paired(flip_pairs=pairs, per_instance=kind.per_instance))
+    pairs, wanted = _flip_pairs(source), "keypoints" in fields or matching(declaration._kept, ("keypoints",))
+    paired = _Unpaired if pairs is None and wanted else Points
+    implied = "keypoints" not in fields
+    return Declared(fields, keypoints=paired(flip_pairs=pairs, per_instance=kind.per_instance, _implied=implied))
 
 
 def _flip_pairs(source: Source) -> tuple[tuple[int, int], ...] | None:
@@ -136,9 +139,14 @@ def _flip_pairs(source: Source) -> tuple[tuple[int, int], ...] | None:
         if not all(0 <= other < len(order) and order[other] == own for own, other in enumerate(order)):
             raise ConfigError(f"The dataset's flip_idx {list(order)} does not swap points in pairs. {_PAIRS_ADVICE}")
         return tuple((own, other) for own, other in enumerate(order) if own < other)
-    names = [tuple(word.lower() for word in _WORDS.findall(name)) for name in source.keypoint_names or ()]
-    mirrored = [tuple(_OTHER_SIDE.get(word, word) for word in name) for name in names]
-    pairs = tuple((own, names.index(name)) for own, name in enumerate(mirrored) if name != names[own] and name in names)
+    words = [[word.lower() for word in _WORDS.findall(name)] for name in source.keypoint_names or ()]
+    names = ["".join(name) for name in words]
+    pairs: tuple[tuple[int, int], ...] = ()
+    for own, name in enumerate(names):
+        # As a word, as in "left_eye" and "EyeL", or run together, as in "leftwrist" and "lwrist".
+        mirrors = ["".join(_OTHER_SIDE.get(word, word) for word in words[own]), name.replace("left", "right")]
+        others = [each for each in (*mirrors, re.sub("^l", "r", name)) if each != name and each in names]
+        pairs += ((own, names.index(others[0])),) if others else ()
     return pairs or (() if len(names) == 1 else None)
 
 

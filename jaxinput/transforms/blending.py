@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from jaxinput.errors import ConfigError, DataError
-from jaxinput.example import Example, noted
+from jaxinput.example import Example, geometry_of, noted
 from jaxinput.ops.augment.draws import Draws
 from jaxinput.ops.compositing import retoned, untoned
 from jaxinput.ops.image import DeferredImage
@@ -163,6 +163,8 @@ def check_blendable(blend: Transform, source: Source, earlier: Sequence[Transfor
 
 def refuse_located_fields(blend: Transform, example: Example) -> None:
     for key in ("boxes", "masks", *located_fields(example, image_of(example).size)):
+        if key in ("boxes", "masks") and key not in geometry_of(example).kept:
+            continue  # They have no fixed shape until PadInstances, which a loader refuses after a blend.
         if key in example and is_kept(example, key):
             raise ConfigError(
                 f"{type(blend).__name__} blends images and their labels, and cannot blend {key!r}. Leave that "

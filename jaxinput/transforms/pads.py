@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from jaxinput.errors import ConfigError, DataError
-from jaxinput.example import Example, geometry_of
+from jaxinput.example import Example, geometry_of, noted
 from jaxinput.ops import warp_parts as parts
 from jaxinput.ops.deferred import Deferred, Expander
 from jaxinput.ops.picture import Size as Shape
@@ -99,6 +99,7 @@ class PadWithSizes(Pad):
     def map(self, example: Example) -> Example:
         image = image_of(example)
         example = super().map({**example, "image": image})
+        example = noted(example, labelled_by=self.name)
         example["image_sizes"] = np.array(image.size, np.int32)
         if self.pixel_mask:
             example["pixel_mask"] = _PixelMask(example["image"].size, image.size)

@@ -1,6 +1,7 @@
 """Runs a record's transforms again to learn its geometry, and notices what users' functions change without a warp."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -53,6 +54,10 @@ class _Watched(RandomMap):
         rows, before, after = _rows_before(example, result), _size(example), _size(result)
         if self.after_targets:
             change = BOXES if rows is None and _repainted(example, result) else None
+            if before != after and _values(example) != _values(result):  # A change of layout keeps them all.
+                change = SIZE
+            elif not change and _renumbered(example, result, rows):
+                change = CLASSES
         elif before and after and before != after:
             if rows is not None and _padded(example, result):
                 return noted(result, warps=(*geometry_of(result).warps, Warp(before).pad(after)))
@@ -87,11 +92,17 @@ def _rows_before(example: Example, result: Example) -> np.ndarray | None:
     return rows if rows.any(axis=1).all() else None
 
 
-def _renumbered(example: Example, result: Example, rows: np.ndarray) -> bool:
+def _renumbered(example: Example, result: Example, rows: np.ndarray | None) -> bool:
     before, after = (np.asarray(each.get("classes", ())).ravel() for each in (example, result))
+    rows = np.eye(len(before), dtype=bool) if rows is None else rows  # Boxes in a new format keep their order.
     if rows.shape != (len(after), len(before)) or before.dtype.kind not in "iuf":
         return False
-    return not (rows & (after[:, None] == before)).any(axis=1).all()
+    padding = (after[:, None] < 1) & (before < 1)
+    return not (rows & ((after[:, None] == before) | padding)).any(axis=1).all()
+
+
+def _values(example: Example) -> int:
+    return math.prod(shape_of(example.get("image")))
 
 
 def _repainted(example: Example, result: Example) -> bool:

@@ -9,9 +9,13 @@ from typing import Any, ClassVar
 import grain
 import numpy as np
 
+from jaxinput import counters
 from jaxinput.errors import ConfigError
-from jaxinput.example import Example, require
+from jaxinput.example import Example, geometry_of, is_declared, noted, require, shape_of
+from jaxinput.fields import STANDARD
 from jaxinput.ops.deferred import Deferred
+from jaxinput.ops.image import DeferredImage
+from jaxinput.ops.video import DeferredClip
 from jaxinput.transforms.base import RandomMap, Transform
 
 
@@ -57,6 +61,17 @@ class Apply(RandomMap):
         return getattr(self._call, "func", None) is not _without_rng
 
     def random_map(self, example: Example, rng: np.random.Generator) -> Example:
+        result = self._applied(example if self.key not in (None, "image", "video") else _noting_levels(example), rng)
+        for key in STANDARD.keys() & example.keys() if geometry_of(example).warps else ():
+            if not is_declared(example, key) and _is_changed(example[key], result.get(key)):
+                counters.count(
+                    f"{key}_changed",
+                    f"{self.name!r} changes {key!r}, which has followed the image already. If it moves the field, "
+                    f'declare fields={{"{key}": fields.Plain()}}, or it is moved twice. If not, declare its real kind.',
+                )
+        return result
+
+    def _applied(self, example: Example, rng: np.random.Generator) -> Example:
         if self.key is not None:
             result = self._call(_own(require(example, self.key, self.name)), rng)
             if result is None:
@@ -99,6 +114,21 @@ def as_transform(step: Any, **changes: Any) -> Transform:
 
 def is_users(step: Transform) -> bool:
     return step.runs_users_code or not type(step).__module__.startswith("jaxinput.")
+
+
+def _noting_levels(example: Example) -> Example:
+    """Notes the normalisation that rendering puts into the pixels, for the colour of any later padding."""
+    image, clip = example.get("image"), example.get("video")
+    if isinstance(image, DeferredImage) and image.normalized:
+        (scale, bias), (factor, shift) = geometry_of(example).levels or (1, 0), image.tone[:2].astype(np.float64)
+        return noted(example, levels=(tuple((factor * scale).tolist()), tuple((factor * bias + shift).tolist())))
+    return noted(example, levels=clip.scaling.levels) if isinstance(clip, DeferredClip) else example
+
+
+def _is_changed(before: Any, after: Any) -> bool:
+    """Whether an array has other values in the same shape. Dropping instances changes the shape."""
+    shape = shape_of(before)
+    return len(shape) > 1 and shape == shape_of(after) and not np.array_equal(before, after, equal_nan=True)
 
 
 def _without_rng(function: Callable[..., Any], value: Any, rng: np.random.Generator) -> Any:

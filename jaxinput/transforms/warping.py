@@ -3,25 +3,35 @@
 import abc
 import dataclasses
 import math
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import grain
 import numpy as np
 
 from jaxinput import counters, fields
 from jaxinput.errors import ConfigError, DataError
-from jaxinput.example import GEOMETRY, INSTANCE_KEYS, Example, geometry_of, instance_keys, select_instances, shape_of
+from jaxinput.example import (
+    GEOMETRY,
+    INSTANCE_KEYS,
+    Example,
+    geometry_of,
+    instance_keys,
+    is_declared,
+    select_instances,
+    shape_of,
+)
 from jaxinput.ops import warp_parts as parts
 from jaxinput.ops.deferred import Padded
 from jaxinput.ops.masks import DeferredMasks
 from jaxinput.ops.picture import Size
-from jaxinput.ops.video import move_frames
+from jaxinput.ops.video import DeferredClip, move_frames
 from jaxinput.ops.warp import Warp, move_boxes, move_picture
 from jaxinput.transforms.access import boxes_of, frames_of, image_of, matching
 from jaxinput.transforms.base import RandomMap
 
 _KINDS = "fields.LabelMap(), fields.Dense() or fields.Points() to move it, or fields.Plain() to leave it"
-_UNUSED_KEYPOINTS = fields.Points(flip_pairs=())  # Nobody is to be warned of their pairs.
+_TABLES = ("boxes", "image_masks", "cropped_gt_masks")
+_LEAST_RANGE = 8  # Float pixels that all lie below it are hardly in 0..255.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,10 +45,14 @@ class Geometric(RandomMap):
     def warp(self, size: Size, example: Example, rng: np.random.Generator) -> Warp:
         """The warp for a picture of `size`, (height, width). It may look at `example`, but not change it."""
 
-    @property
-    def output_size(self) -> Size | None:
-        """The size that it brings images to, if there is one. A detector takes its anchors' canvas from it."""
-        return None
+    if TYPE_CHECKING:
+
+        @property
+        def output_size(self) -> Size | None: ...
+
+    else:  # No property, so that a subclass may have a setting of this name.
+        #: The size that it brings images to, if there is one. A detector takes its anchors' canvas from it.
+        output_size = None
 
     def random_map(self, example: Example, rng: np.random.Generator) -> Example:
         subject = "video" if "image" not in example and "video" in example else self.subject
@@ -70,33 +84,46 @@ def warped(example: Example, warp: Warp, *, subject: str = "image", moved: Any =
     if not (warp.parts or kinds):
         return example
     in_place = all(type(part) is parts.Pad and part.corner == (0, 0) for part in warp.parts)
-    if geometry.labelled_by or type(example.get("masks" if in_place else "boxes")) is Padded:
+    tables = [key for key in (("masks",) if in_place else _TABLES) if isinstance(example.get(key), Padded)]
+    if geometry.labelled_by or tables:
         raise ConfigError(
-            f"The targets of {geometry.labelled_by or 'pad_instances'!r} cannot follow a later flip, crop, resize or "
-            "pad. Put that transform earlier."
+            f"The targets of {geometry.labelled_by or tables[0]!r} cannot follow a later flip, crop, resize or pad. "
+            "Put that transform earlier."
         )
-    result = dict(example)
+    result, unmoved = dict(example), {}
     if subject == "video":
-        result["video"] = move_frames(frames_of(example), warp)
-        if "image" in example or len(shape_of(example.get("boxes", [[]]))) > 2:
-            return result  # The other fields are the image's, or are given per frame.
+        frames = frames_of(example)
+        result["video"] = move_frames(frames, _filled(warp, example, frames))
+        if "image" in example:
+            return result  # The other fields are the image's.
+        if not _has_clip_boxes(example):
+            unmoved = {key: result.pop(key) for key in ("boxes", "masks") if key in example}
+            for key in (key for key in unmoved if is_kept(example, key)):
+                counters.count(
+                    f"{key}_not_moved", f"{key!r} does not follow the video: it is not one row per instance."
+                )
     elif warp.parts:
-        result["image"] = move_picture(warp, image_of(example)) if moved is None else moved
+        image = image_of(example)
+        result["image"] = (
+            move_picture(warp if image.from_bytes else _filled(warp, example, image.pixels), image)
+            if moved is None
+            else moved
+        )
     for key, kind in kinds.items():
         if not (in_place and type(example[key]) is Padded):
             result[key] = kind.warped(key, example[key], warp)
     if not warp.parts:
-        return result
+        return result | unmoved
     if geometry.kept:
         warn_of_undeclared(example, warp, kinds, in_place=in_place)
-    if "masks" in example:
+    if "masks" in result:
         result["masks"] = move_picture(warp, DeferredMasks.of(example["masks"], warp.size))
     earlier = geometry.warps if geometry.warps and geometry.warps[-1].output_size == warp.size else ()
     result[GEOMETRY] = geometry._replace(warps=(*earlier, warp))
     if subject == "image" and not in_place:
         _report(result, (*earlier, warp))
-    if "boxes" not in example or in_place:
-        return result
+    if "boxes" not in result or in_place:
+        return result | unmoved
     before = result["boxes"] = boxes_of(example)
     boxes, rows = move_boxes(warp, before)
     result = result if rows is None else select_instances(result, rows)
@@ -115,30 +142,62 @@ def located_fields(example: Example, size: Size) -> dict[str, fields.Kind]:
             problem = kind.problem(example[key], size)
             if problem is None:
                 located[key] = kind
-            elif key in declared:
+            elif is_declared(example, key):
                 raise DataError(f"The field {key!r} is declared as {type(kind).__name__}, but {problem}.")
-    if "keypoints" in located and not is_kept(example, "keypoints"):
-        located["keypoints"] = _UNUSED_KEYPOINTS
     return located
 
 
 def is_kept(example: Example, key: str) -> bool:
     """Whether the user has asked for the field."""
-    geometry = geometry_of(example)
-    return key in geometry.kinds or bool(matching(geometry.kept, (key,)))
+    return is_declared(example, key) or bool(matching(geometry_of(example).kept, (key,)))
 
 
 def _report(example: Example, warps: tuple[Warp, ...]) -> None:
     """Derives `image_scales` and `image_info` from all the warps, once one of them has reported its own."""
     last = warps[-1]
     if last.reported_scale is None:
-        unscaled = all(type(part) in (parts.Flip, parts.Pad, parts.InsideMove) for part in last.parts)
-        if unscaled or all(warp.reported_scale is None for warp in warps):
+        # A mirror keeps what is reported, unless it takes padding to the other side.
+        kinds = (parts.InsideMove,) if any(_pads(warp) for warp in warps) else (parts.InsideMove, parts.Flip)
+        if all(type(part) in kinds for part in last.parts) or all(warp.reported_scale is None for warp in warps):
             return
     example["image_scales"] = scale = np.float32(math.prod(warp.reported_scale or _scale_back(warp) for warp in warps))
     if any(warp.reported_size for warp in warps):
-        size = last.reported_size or image_of(example).extent
+        size = last.reported_size or [span.stop for span in image_of(example).inside]
         example["image_info"] = np.array((*size, scale, *warps[0].size), np.float32)
+
+
+def _pads(warp: Warp) -> bool:
+    return any(type(part) is parts.Pad and part.canvas != part.size for part in warp.parts)
+
+
+def _filled(warp: Warp, example: Example, pixels: Any) -> Warp:
+    """The warp with its colours in the units of `pixels`, which may have been normalised and rendered."""
+    if all(getattr(part, "fill", None) is None for part in warp.parts) or not isinstance(pixels, np.ndarray):
+        return warp
+    levels = geometry_of(example).levels
+    if isinstance(clip := example.get("video"), DeferredClip) and pixels.ndim == 4:
+        levels = clip.scaling.levels
+    if levels is None:
+        if pixels.dtype.kind == "f" and 0 < pixels[..., ::8, :].max() < _LEAST_RANGE:
+            counters.count(
+                "fill_out_of_range",
+                "A transform's fill is a level of 0..255, but the image's pixels are far smaller, as after scaling of "
+                "your own. Put the transform before that scaling, or give fill=None.",
+            )
+        return warp
+
+    def converted(part: Any) -> parts.Part:
+        fill = getattr(part, "fill", None)
+        return part if fill is None else dataclasses.replace(part, fill=tuple(np.multiply(fill, levels[0]) + levels[1]))
+
+    return warp._replace(parts=tuple(map(converted, warp.parts)))
+
+
+def _has_clip_boxes(example: Example) -> bool:
+    """Whether a video's boxes, if it has any, are one row per instance and not per frame."""
+    shape = shape_of(example.get("boxes", np.empty((0, 4))))
+    counts = (shape_of(example[key])[:1] for key in instance_keys(example) if key != "masks") if shape else ()
+    return len(shape) == 2 and shape[1] == 4 and ("boxes" not in example or all(count == shape[:1] for count in counts))
 
 
 def _scale_back(warp: Warp) -> float:
@@ -150,7 +209,7 @@ def _scale_back(warp: Warp) -> float:
 def warn_of_undeclared(example: Example, warp: Warp, moved: dict[str, fields.Kind], *, in_place: bool) -> None:
     geometry, per_instance = geometry_of(example), instance_keys(example)
     for key in matching(geometry.kept, tuple(example)):
-        if key in moved or key in geometry.kinds or key in INSTANCE_KEYS or key in ("image", "video"):
+        if key in moved or is_declared(example, key) or key in INSTANCE_KEYS or key in ("image", "video"):
             continue
         shape = shape_of(example[key])
         if key in fields.STANDARD and shape:

@@ -114,10 +114,12 @@ def test_scales_and_sizes_derive_from_all_the_resizes():
     assert_allclose(twice["groundtruth_data"], once["groundtruth_data"], atol=1.5)
 
 
-def test_original_boxes_refuses_what_it_cannot_undo():
-    recipe = SMALL.replace("resize", t.Letterbox(image_size=128))
+@pytest.mark.parametrize("modes", ["eval", "predict"])
+@pytest.mark.parametrize("resize", [t.Letterbox(image_size=128), t.ScaleJitter(image_size=128, jitter_max=2)])
+def test_original_boxes_refuses_what_it_cannot_undo(resize, modes):
+    recipe = SMALL.replace("resize", resize, modes=modes)
     batch = first(SCENES, recipe, mode="eval")
-    with pytest.raises(ConfigError, match=r"Letterbox.*to_original"):
+    with pytest.raises(ConfigError, match=r"resize.*to_original"):
         recipe.original_boxes(batch["boxes"], batch)
 
 
@@ -152,6 +154,7 @@ def test_geometry_after_the_targets_is_refused_in_a_grain_chain():
     [
         SMALL.replace("label_anchors", t.LabelAnchors(anchor_scale=3, max_level=5)),
         SMALL.replace("pad", t.Pad(image_size=(256, 128))),
+        SMALL.insert(t.RandomCrop(image_size=90), before="resize", modes="train"),
     ],
 )
 def test_boxes_are_decoded_by_the_labeller_in_the_list(recipe):
@@ -259,3 +262,47 @@ def test_the_advice_for_augmix_gives_one_augmentation():
 def test_classification_without_its_resize_is_told_of_any_size():
     with pytest.raises(DataError, match="image_size=None"):
         first([{**scene, "label": 0} for scene in SCENES], recipes.Classification().remove("crop"))
+
+
+@pytest.mark.parametrize(
+    ("step", "advice"),
+    [
+        (lambda e: {**e, "classes": np.where(e["classes"] > 0, e["classes"] % 3 + 1, 0)}, "map_classes"),
+        (lambda e: {**e, "image": e["image"][::2, ::2]}, "Geometric"),
+    ],
+)
+def test_a_last_function_is_watched_too(shapes, step, advice):
+    with pytest.raises(ConfigError, match=advice):
+        perfect_score(shapes, Boxes().insert(step))
+
+
+def test_image_info_covers_the_picture_after_its_padding_is_mirrored():
+    recipe = recipes.RetinaNet(image_size=128, keep=["boxes"]).insert(
+        t.RandomFlip(probability=1), after="pad", modes="eval"
+    )
+    batch = first(SCENES, recipe, mode="eval")
+    assert (batch["boxes"][..., 2:].max(axis=1) <= batch["image_info"][:, :2] + 0.01).all()
+
+
+def test_a_grain_chain_refuses_geometry_after_masks_too():
+    steps = [t.Decode(masks=True), t.ImageMasks(), t.RandomFlip(probability=1)]
+    with pytest.raises(ConfigError, match="'image_masks' cannot follow"):
+        grain.MapDataset.source(SCENES).seed(0).apply(steps)[0]
+
+
+def test_anchors_that_differ_by_mode_must_be_named():
+    recipe = SMALL.replace("label_anchors", t.LabelAnchors(anchor_scale=3), modes="eval")
+    with pytest.raises(ConfigError, match="different anchors"):
+        recipe.decode_boxes(np.zeros((len(recipe.anchors), 4)))
+
+
+def test_a_geometric_transform_may_have_a_setting_named_output_size():
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Stretch(t.Geometric):
+        output_size: int
+
+        def warp(self, size, example, rng):
+            return t.Warp.resize(size, (self.output_size, self.output_size))
+
+    recipe = SMALL.replace("pad", Stretch(output_size=256))
+    assert first(SCENES, recipe)["cls_targets_3"].shape[1:] == recipe.anchors.level_shapes[3] == (32, 32, 9)

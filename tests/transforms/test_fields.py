@@ -129,19 +129,26 @@ def test_a_declared_field_that_does_not_fit_is_an_error(key, change, message):
         ({"keep": ["masks"]}, "several values"),
         ({"keep": ["keypoints"]}, "none changed places"),
         ({"fields": {"parts": fields.Plain()}}, None),
-        ({}, None),
+        ({"keep": ["boxes"]}, None),
     ],
 )
 def test_what_is_kept_but_not_moved_is_warned_of(settings, warning, caplog):
     scene = {**SCENES[0], "depth": np.ones((4, 4)), "keypoints": SCENES[0]["tips"]}
     scene["masks"] = scene["masks"] * np.where(np.arange(scene["masks"].shape[2]) % 2, 7, 3.5)
+    if "keypoints" not in settings.get("keep", ()):
+        del scene["keypoints"]
     first([scene], small(**settings))
     assert warning in caplog.text if warning else not caplog.text
 
 
 @pytest.mark.parametrize(
     "source",
-    [Named(["left_eye", "right_eye", "nose"]), Named(["LEye", "REye", "tail"]), Named(["a", "b", "c"], [1, 0, 2])],
+    [
+        Named(["left_eye", "right_eye", "nose"]),
+        Named(["LEye", "REye", "tail"]),
+        Named(["lwrist", "rwrist", "lip"]),
+        Named(["a", "b", "c"], [1, 0, 2]),
+    ],
 )
 def test_flip_pairs_come_from_the_dataset(source):
     batch = first(source, small(fields=FIELDS, keep=["keypoints"]))
@@ -207,3 +214,61 @@ def test_a_pad_value_is_the_same_colour_before_and_after_normalising():
     assert_allclose(
         late["images"][0, -1, -1] * t.Normalize().stddev_rgb + t.Normalize().mean_rgb, (10, 20, 30), atol=1e-3
     )
+
+
+def unchanged(example):
+    return example
+
+
+@pytest.mark.parametrize("later", [t.Pad(image_size=160, fill=114), t.RandomAffine(degrees=30)])
+def test_a_fill_is_normalised_after_a_function_too(later):
+    recipe = small().insert(later, name="later", after="pad", modes="train")
+    rendered = recipe.insert(unchanged, after="normalize")
+    assert_allclose(first(SCENES, rendered)["images"], first(SCENES, recipe)["images"], atol=1e-4)
+
+
+def test_a_fill_suits_normalised_frames_and_is_warned_of_beside_small_pixels(caplog):
+    clips = [{"video": np.zeros((1, 20, 40, 3), np.uint8), "label": 0}]
+    recipe = recipes.VideoClips(crop_size=None).insert(t.Letterbox(image_size=40), after="normalize")
+    assert_allclose(np.unique(first(clips, recipe)["videos"]), [0, 114 / 255], atol=1e-6)
+    first([{"image": np.full((20, 40, 3), 0.5)}], [t.Decode(), t.Letterbox(image_size=40)])
+    assert "fill=None" in caplog.text
+
+
+def test_a_colour_that_only_some_examples_get_is_compact():
+    class Frame(t.Geometric):
+        def warp(self, size, example, rng):
+            return t.Warp.pad(size, (140, 140), 5, 5, fill=114) if rng.random() < 0.5 else t.Warp.identity(size)
+
+    source = [{"image": scene["image"], "label": 0} for scene in SCENES]
+    recipe = recipes.Classification(image_size=32).insert(Frame(), before="crop", modes="train")
+    compact = Loader(source, recipe, global_batch_size=8, compact=True)
+    assert_allclose(
+        compact.finish(compact.batch_at(0, local=True))["images"], first(source, recipe)["images"], atol=0.01
+    )
+
+
+def test_a_function_that_moves_a_standard_field_is_warned_of_until_it_is_declared(caplog):
+    def scale(example):
+        return {**example, "keypoints": example["keypoints"] / example["image_scales"]}
+
+    source, recipe = Named(), small(instance_keys=["keypoints"], input_rand_hflip=False).insert(scale, after="resize")
+    batch = first(source, dataclasses.replace(recipe, fields={"keypoints": fields.Plain(), "tips": FIELDS["tips"]}))
+    assert_allclose(batch["keypoints"][..., :2], batch["tips"][..., :2], atol=1)
+    assert not caplog.text
+    first(source, recipe)
+    assert "moved twice" in caplog.text
+
+
+def test_keypoints_that_nobody_asked_for_stop_nothing():
+    flat = Named(["head", "tail", "foot"])
+    flat[:] = changed(keypoints=lambda scene: scene["tips"].reshape(-1, 9))
+    for source in (Named(["head", "tail", "foot"]), flat):
+        assert first(source, small(keep=["boxes"]).insert(unchanged, after="decode"))["valid"].all()
+
+
+@pytest.mark.parametrize("boxes", [np.ones((2, 3, 4)), [[[1, 2, 3, 4]], []], [1, 2, 3, 4], np.ones((2, 4))])
+def test_boxes_by_frame_neither_stop_a_video_nor_hold_its_points_back(boxes):
+    clips = [{"video": np.zeros((2, 40, 60, 3), np.uint8), "label": 0, "boxes": boxes, "classes": [1], "tip": [20, 30]}]
+    batch = first(clips, recipes.VideoClips(crop_size=32, fields={"tip": fields.Points()}), mode="eval")
+    assert batch["tip"][0].tolist() == [16, 16]
