@@ -90,7 +90,8 @@ def warped(example: Example, warp: Warp, *, subject: str = "image", moved: Any =
             f"The targets of {geometry.labelled_by or tables[0]!r} cannot follow a later flip, crop, resize or pad. "
             "Put that transform earlier."
         )
-    result, unmoved = dict(example), {}
+    result = dict(example)
+    unmoved: Example = {}
     if subject == "video":
         frames = frames_of(example)
         result["video"] = move_frames(frames, _filled(warp, example, frames))
