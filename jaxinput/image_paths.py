@@ -33,7 +33,9 @@ def with_image_read(example: Example, storage: "Storage | None" = None, folder: 
             data = (storage or _storage()).read(path, limit=MAX_RECORD_BYTES)
         except DataError as error:
             raise DataError(f"Its image {path} cannot be read. {error.cause}") from None
-    elif not isinstance(image, Mapping) or not isinstance(data := image.get("bytes"), bytes):
+    elif isinstance(image, Mapping) and isinstance(image.get("bytes"), bytes):
+        data = image["bytes"]
+    else:
         raise DataError("The image has neither bytes nor a path.")
     turn = codecs.exif_orientation(data)
     return {**({"orientation": turn} if turn != 1 else {}), **example, "image": data}

@@ -84,7 +84,8 @@ class StoredVideo:
         return out
 
     def _by_time(self, container: Any, stream: Any, wanted: list[int]) -> Iterator[Any]:
-        keys, frames, reached = self.timeline.keys, iter(()), None  # type: ignore[var-annotated]
+        keys, reached = self.timeline.keys, None
+        frames: Iterator[Any] = iter(())
         for time in self.timeline.times[wanted].tolist():
             key = max(int(keys.searchsorted(time, "right")) - 1, 0)
             if reached is None or keys[key] > reached:
