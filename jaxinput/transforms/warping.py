@@ -83,12 +83,10 @@ def warped(example: Example, warp: Warp, *, subject: str = "image", moved: Any =
     geometry, kinds = geometry_of(example), located_fields(example, warp.size)
     if not (warp.parts or kinds):
         return example
-    in_place = all(type(part) is parts.Pad and part.corner == (0, 0) for part in warp.parts)
-    tables = [key for key in (("masks",) if in_place else _TABLES) if isinstance(example.get(key), Padded)]
-    if geometry.labelled_by or tables:
+    in_place = _pads_in_place(warp)
+    if (targets := geometry.labelled_by or _padded_table(example, in_place)) is not None:
         raise ConfigError(
-            f"The targets of {geometry.labelled_by or tables[0]!r} cannot follow a later flip, crop, resize or pad. "
-            "Put that transform earlier."
+            f"The targets of {targets!r} cannot follow a later flip, crop, resize or pad. Put that transform earlier."
         )
     result = dict(example)
     unmoved: Example = {}
@@ -120,9 +118,9 @@ def warped(example: Example, warp: Warp, *, subject: str = "image", moved: Any =
     if "masks" in result:
         result["masks"] = move_picture(warp, DeferredMasks.of(example["masks"], warp.size))
     earlier = geometry.warps if geometry.warps and geometry.warps[-1].output_size == warp.size else ()
-    result[GEOMETRY] = geometry._replace(warps=(*earlier, warp))
+    result[GEOMETRY] = geometry._replace(warps=(warps := (*earlier, warp)))
     if subject == "image" and not in_place:
-        _report(result, (*earlier, warp))
+        _report(result, warps)
     if "boxes" not in result or in_place:
         return result | unmoved
     before = result["boxes"] = boxes_of(example)
@@ -153,16 +151,37 @@ def is_kept(example: Example, key: str) -> bool:
     return is_declared(example, key) or bool(matching(geometry_of(example).kept, (key,)))
 
 
+def _pads_in_place(warp: Warp) -> bool:
+    """Whether the warp only adds to the bottom and the right, so that no coordinate changes."""
+    for part in warp.parts:  # noqa: SIM110  (A generator costs more than the test.)
+        if type(part) is not parts.Pad or part.corner != (0, 0):
+            return False
+    return True
+
+
+def _padded_table(example: Example, in_place: bool) -> str | None:
+    for key in ("masks",) if in_place else _TABLES:
+        if key in example and type(example[key]) is not np.ndarray and isinstance(example[key], Padded):
+            return key
+    return None
+
+
 def _report(example: Example, warps: tuple[Warp, ...]) -> None:
     """Derives `image_scales` and `image_info` from all the warps, once one of them has reported its own."""
-    last = warps[-1]
+    last, scale, any_scale, any_size = warps[-1], 1.0, False, False
+    for warp in warps:
+        any_scale, any_size = any_scale or warp.reported_scale is not None, any_size or warp.reported_size is not None
+    if not any_scale:
+        return
     if last.reported_scale is None:
         # A mirror keeps what is reported, unless it takes padding to the other side.
-        kinds = (parts.InsideMove,) if any(_pads(warp) for warp in warps) else (parts.InsideMove, parts.Flip)
-        if all(type(part) in kinds for part in last.parts) or all(warp.reported_scale is None for warp in warps):
+        kinds = (parts.InsideMove,) if any(map(_pads, warps)) else (parts.InsideMove, parts.Flip)
+        if all(type(part) in kinds for part in last.parts):
             return
-    example["image_scales"] = scale = np.float32(math.prod(warp.reported_scale or _scale_back(warp) for warp in warps))
-    if any(warp.reported_size for warp in warps):
+    for warp in warps:
+        scale *= _scale_back(warp) if warp.reported_scale is None else float(warp.reported_scale)
+    example["image_scales"] = np.float32(scale)
+    if any_size:
         size = last.reported_size or [span.stop for span in image_of(example).inside]
         example["image_info"] = np.array((*size, scale, *warps[0].size), np.float32)
 
@@ -203,8 +222,12 @@ def _has_clip_boxes(example: Example) -> bool:
 
 def _scale_back(warp: Warp) -> float:
     """The height on the warp's input of one pixel of its output."""
-    resizes = [part for part in warp.parts if isinstance(part, parts.Resize | parts.Projective)]
-    return math.prod(part.matrix()[2, 2] / math.hypot(*part.matrix()[:2, 0]) for part in resizes)
+    scale = 1.0
+    for part in warp.parts:
+        if type(part) is not parts.Flip and isinstance(part, parts.Resize | parts.Projective):
+            matrix = part.matrix()
+            scale *= matrix[2, 2] / math.hypot(*matrix[:2, 0])
+    return scale
 
 
 def warn_of_undeclared(example: Example, warp: Warp, moved: dict[str, fields.Kind], *, in_place: bool) -> None:
