@@ -127,3 +127,43 @@ def test_a_bad_yaml_file_gets_one_clear_error(tmp_path, yaml, cause):
 def test_a_broken_yaml_file_above_the_named_folder_is_only_warned_of(tmp_path):
     source = open_source(write(tmp_path, {"data.yaml": "names: [cat", **NESTED}) / "labels")
     assert source[0]["classes"].tolist() == [2] and "data.yaml, line" in source.notes["class_list_missing"]
+
+
+def labelled(*folders):
+    return {
+        f"{each}/{n}.{end}": content
+        for n, each in enumerate(folders)
+        for end, content in (("jpg", picture()), ("txt", BOX))
+    }
+
+
+def test_batches_that_number_their_classes_differently_are_refused_with_a_way_that_works(tmp_path):
+    write(tmp_path, {**labelled("day1", "day2"), "day1/classes.txt": "cat\ndog\n", "day2/classes.txt": "dog\ncat\n"})
+    with pytest.raises(DataError, match=r"day1/classes.txt and day2/classes.txt.*mix"):
+        open_source(tmp_path)
+    days = [open_source(tmp_path / day, class_names=["cat", "dog"]) for day in ("day1", "day2")]
+    assert [day.class_names[day[0]["classes"][0]] for day in days] == ["dog", "cat"]
+
+
+def test_a_class_folder_named_train_stays_in_its_split(tmp_path):
+    write(tmp_path, {**labelled("train/bus", "train/train", "val/bus", "val/train"), "classes.txt": "bus\ntrain\n"})
+    assert [len(open_source(tmp_path, split=split)) for split in ("train", "val")] == [2, 2]
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [
+        {"cifar.data": "classes=2\ntrain=train.list\nlabels=labels.txt\n"},
+        {"runs/detect/exp/labels/cat.txt": BOX},
+        {"bboxes.csv": "file,xmin,ymin,xmax,ymax\ntrain/cat/cat.jpg,1,1,5,5\n"},
+    ],
+)
+def test_class_folders_stay_class_folders_beside_a_detectors_files(tmp_path, beside):
+    files = {
+        f"{split}/{name}/{name}{n or ''}.jpg": picture()
+        for split in ("train", "val")
+        for name in ("cat", "dog")
+        for n in range(6)
+    }
+    source = open_source(write(tmp_path, files | beside), split="train")
+    assert [example["label"] for example in source] == [0] * 6 + [1] * 6

@@ -123,7 +123,7 @@ def _likely_folders(listing: Listing, annotations: str) -> Iterator[Sequence[str
     base, name = paths.parent(annotations), paths.stem(paths.basename(annotations))
     ends = [name[match.end() :] for match in re.finditer(r"^|[-_. ]", name)]
     hints = [hint for hint in dict.fromkeys(ends + re.split(r"[-_. ]", name)) if hint.strip(".")][:12]
-    usual = [form.format(hint) for hint in hints for form in ("{}", "images/{}", "{}/images", "{}_images")]
+    usual = [form.format(hint) for hint in hints for form in ("{}", "images/{}", "{}/images", "{}_images", "images_{}")]
     if paths.is_remote(base):
         listing.listdir(base)
     for top in (base, paths.parent(base)):

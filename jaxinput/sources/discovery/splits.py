@@ -75,7 +75,9 @@ def by_folders(listing: Listing, folders: Iterable[str], root: str) -> dict[str,
     own = [paths.basename(root)] if is_split(paths.basename(root)) or counterparts(listing, root, 1) else []
     groups: dict[str, list[str]] = {}
     for folder, names in inside.items():
-        named = [name for level, name in enumerate(names) if name in known[level]]
+        levels = [level for level, name in enumerate(names) if name in known[level]]
+        # Inside a split, a "train" beside "bus" is a class.
+        named = [names[level] for level in levels if level == levels[0] or known[level] == siblings[level]]
         groups.setdefault("/".join(named or own), []).append(folder)
     return groups
 

@@ -10,7 +10,7 @@ from jaxinput.errors import DataError
 from jaxinput.source import Source
 from jaxinput.sources import orientation, paths
 from jaxinput.sources.discovery import classes, delimited, image_files, named_images, pairing, split_names, splits, text
-from jaxinput.sources.discovery.listing import ANY_DEPTH, Listing, PathLike
+from jaxinput.sources.discovery.listing import ANY_DEPTH, Listing, PathLike, spread
 from jaxinput.sources.formats import shapes_table
 from jaxinput.sources.image_sources import AnnotatedImages, FractionImages
 from jaxinput.sources.indexing import index_store, table
@@ -22,7 +22,18 @@ _ROWS_AT_ONCE = 1 << 16
 
 
 def recognises(listing: Listing) -> bool:
-    return bool(_tables(listing))
+    tables = _tables(listing)
+    return bool(tables) and not (listing.folder and all(_only_locates(listing, file) for file in tables[:8]))
+
+
+def _only_locates(listing: Listing, file: Entry) -> bool:
+    """Whether the table has no classes and the images lie in class folders, which then give the labels."""
+    header = next(delimited.rows(text.decode(listing.head(file)), file.path))[1]
+    if (found := delimited.box_columns(header)) and "class" in found[0]:
+        return False
+    pictures = spread(listing.with_suffix(*image_files.SUFFIXES, depth=ANY_DEPTH), 256)
+    folders = {paths.basename(paths.parent(picture.path)) for picture in pictures}
+    return len(folders - set(split_names.among(folders))) > 1
 
 
 def open(

@@ -16,7 +16,8 @@ from jaxinput.sources.storage import Entry
 
 _YAML_SUFFIXES = (".yaml", ".yml")
 _NAMES_KEY = re.compile(r"""(^|[{,\r])[^\S\r\n]*["']?(names|nc)["']?\s*:""", re.MULTILINE)
-_DARKNET_KEY = re.compile(r"(^|\r)\s*(train|names)\s*=", re.MULTILINE)
+# The file of a classifier has "labels" where that of a detector has "names".
+_DARKNET_KEY = re.compile(r"(^|\r)\s*names\s*=|\A(?!(?s:.*)^labels\s*=)(?s:.*)(^|\r)[ \t]*train\s*=", re.MULTILINE)
 _MOST_CLASSES = 1_000_000
 
 

@@ -1,6 +1,7 @@
 """Finds the images of a YOLO dataset's split, with a file that describes the dataset or without one."""
 
 import contextlib
+import re
 from typing import Any, NamedTuple
 
 from jaxinput.errors import DataError
@@ -12,6 +13,9 @@ from jaxinput.sources.formats.yolo.descriptions import Description
 from jaxinput.sources.formats.yolo.labels import Pair
 from jaxinput.sources.storage import Entry
 
+#: Where Ultralytics writes a model's output.
+_RUNS = re.compile("(^|/)runs/(detect|segment|pose|obb)/")
+
 
 class Layout(NamedTuple):
     root: str
@@ -20,7 +24,10 @@ class Layout(NamedTuple):
 
 
 def is_present(listing: Listing) -> bool:
-    if descriptions.nearest(listing, 1) or labels.folders(listing, listing.with_suffix(".txt"), only_first=True):
+    if descriptions.nearest(listing, 1):
+        return True
+    texts = [file for file in listing.with_suffix(".txt") if not _is_prediction(listing, file)]
+    if labels.folders(listing, texts, only_first=True):
         return True
     named = _named_list(listing)
     lines = spread(text.lines(listing.peek_text(named.path)), 32) if named else []
@@ -29,6 +36,10 @@ def is_present(listing: Listing) -> bool:
         pictures = [file for line in lines if (file := pairing.find_by_end(listing, folders, line))]
         return any(label for _, label in labels.from_images(listing, pictures))
     return False
+
+
+def _is_prediction(listing: Listing, file: Entry) -> bool:
+    return "/runs/" in file.path and bool(_RUNS.search(listing.relative(file.path)))
 
 
 def find(listing: Listing, split: str | None, images: PathLike | None) -> Layout:

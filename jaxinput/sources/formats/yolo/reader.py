@@ -124,6 +124,7 @@ def _classes(
     class_map = resolve(names, used)
     if not names and (file := _class_list(listing, folders, used)):
         names = class_lists.by_line(listing.read_text(file.path))
+        _refuse_other_lists(listing, found, file, names)
         class_map = resolve(names, used)
         if imposed is None and (training := splits.counterparts(listing, file.path).get("train")):
             listing.watch(training)
@@ -140,6 +141,22 @@ def _classes(
         )
     class_lists.compare(listing, folders, class_map.names, "If that list is the true one, correct or remove the other.")
     return class_map
+
+
+def _refuse_other_lists(
+    listing: Listing, found: layout.Layout, file: Entry, names: dict[classes.CategoryId, str]
+) -> None:
+    """Batches that were labelled apart may each have a list, and number the classes in other ways."""
+    folders = dict.fromkeys(paths.parent(label.path) for _, label in found.pairs if label)
+    for folder in list(folders)[1:256]:
+        other = next(class_lists.nearby(listing, [folder, paths.parent(folder)], _CLASS_LISTS), None)
+        theirs = class_lists.by_line(listing.read_text(other.path)) if other and other.path != file.path else {}
+        if other and any(names.get(number, name).casefold() != name.casefold() for number, name in theirs.items()):
+            raise DataError(
+                f"{listing.relative(file.path)} and {listing.relative(other.path)} number the classes differently. "
+                "Open each folder by itself, with the same class_names=, and join them with jaxinput.mix.",
+                listing.name,
+            )
 
 
 def _class_list(listing: Listing, folders: list[str], used: list[int]) -> Entry | None:
