@@ -4,7 +4,8 @@
     python benchmarks/release.py --data instances.json --against ../before
 
 Each checkout serves its cases from a process of its own, with default settings. The rounds are short and take turns,
-and a figure is the median of the rounds' ratios. Run it on an otherwise idle machine.
+and a figure is the median of the rounds' ratios. Run it on an otherwise idle machine. With --together the two share
+one core at the same moment and count CPU time, which a machine of unsteady speed disturbs much less.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +54,7 @@ def loader(case: str, data: str, options: dict[str, Any]) -> Any:
     return jaxinput.Loader(examples, made.recipe.replace("resize", affine), global_batch_size=BATCH, **options)
 
 
-def serve(data: str, options: dict[str, Any]) -> None:
+def serve(data: str, options: dict[str, Any], clock: Callable[[], float]) -> None:
     """For each line `case seconds`, prints the images a second."""
     logging.disable(logging.WARNING)
     iterators: dict[str, Any] = {}
@@ -65,12 +67,13 @@ def serve(data: str, options: dict[str, Any]) -> None:
         while count < 4 or time.perf_counter() - start < 0.15:  # Empties the buffers.
             next(batches)["valid"].block_until_ready()
             count += 1
-        count, start = 0, time.perf_counter()
+        count, start, began = 0, time.perf_counter(), clock()
         while time.perf_counter() - start < float(seconds):
             next(batches)["valid"].block_until_ready()
             count += 1
-        rate = BATCH * count / (time.perf_counter() - start)
-        while psutil.cpu_percent(0.05) > 20 and time.perf_counter() - start < float(seconds) + 1:  # They fill again.
+        rate = BATCH * count / (clock() - began)
+        busy_until = start + float(seconds) + (clock is time.perf_counter)
+        while time.perf_counter() < busy_until and psutil.cpu_percent(0.05) > 20:  # They fill again.
             pass
         print(rate, flush=True)
 
@@ -83,26 +86,35 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=1.0)
     parser.add_argument("--workers", type=int, help="by default, as the loader chooses")
+    parser.add_argument("--together", action="store_true", help="both at once on one core, by CPU time")
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+    if arguments.together:
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     if arguments.serve:
-        return serve(arguments.data, {"num_workers": arguments.workers})
+        clock = time.process_time if arguments.together else time.perf_counter
+        return serve(arguments.data, {"num_workers": 0 if arguments.together else arguments.workers}, clock)
 
     def started(checkout: Path) -> subprocess.Popen[str]:
         environment = {**os.environ, "PYTHONPATH": str(checkout.resolve()), "JAX_PLATFORMS": "cpu"}
         command = [sys.executable, __file__, *sys.argv[1:], "--serve"]
         return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)
 
-    def rate(server: Any, case: str, seconds: float = arguments.seconds) -> float:
-        print(case, seconds, file=server.stdin, flush=True)
-        return float(server.stdout.readline())
+    def rates(pair: list[tuple[Any, str]], seconds: float) -> list[float]:
+        found = []
+        for group in [pair] if arguments.together else [pair[:1], pair[1:]]:
+            for server, case in group:
+                print(case, seconds, file=server.stdin, flush=True)
+            found += [float(server.stdout.readline()) for server, _ in group]
+        return found
 
+    if arguments.together:
+        arguments.only = [case for case in arguments.only if case not in VARIANTS]  # They have one process.
     with started(Path(__file__).parents[1]) as ours, started(arguments.against or Path(__file__).parents[1]) as theirs:
         for case in arguments.only:
             pair = [(ours, case), (ours, "efficientdet_d0") if case in VARIANTS else (theirs, case)]
-            for each in pair:
-                rate(*each, 4.0)  # Until any workers have started.
-            rounds = [[rate(*each) for each in pair] for _ in range(arguments.rounds)]
+            rates(pair, 1.0 if arguments.together else 4.0)  # Until any workers have started.
+            rounds = [rates(pair, arguments.seconds) for _ in range(arguments.rounds)]
             ratios = sorted(other / own for own, other in rounds)
             print(
                 f"{case:<26}{statistics.median(own for own, _ in rounds):8,.0f} images/s  "

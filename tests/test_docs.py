@@ -51,7 +51,7 @@ def test_the_api_reference_is_current_and_every_name_has_a_summary():
 
 
 def test_the_manuals_transform_and_detector_are_right_for_every_kind_of_field():
-    blocks = [block for block in BLOCK.findall((ROOT / "docs/extending.md").read_text()) if "\nclass " in block]
+    blocks = [block for block in BLOCK.findall((ROOT / "docs/extending.md").read_text()) if "@dataclasses" in block]
     names = {"__name__": "__main__", "np": np, "recipes": jaxinput.recipes, "transforms": jaxinput.transforms}
     exec("".join(blocks), names)
     recipe = names["Centres"](fields=FIELDS, keep=["masks"], max_instances_per_image=4)

@@ -64,7 +64,7 @@ def test_constants(golden):
     boxes = recipe.anchors.boxes
     assert_array_equal(boxes, case["default_boxes"])
     assert_array_equal(SSD(label_order="cell_major").anchors.boxes, boxes[case["cell_major_source"]])
-    centred = np.hstack(recipe.box_coder._centred(boxes))
+    centred = np.hstack(recipe.box_coder._centred(boxes[:, :2], boxes[:, 2:]))
     assert_allclose(centred, case["default_boxes_centre"], rtol=0, atol=1e-7)
     assert_array_equal(recipe.original_classes(np.arange(81), [{}]), case["class_inverse_map"])
     step = next(step for step in recipe.transforms("train") if step.name == "map_classes")

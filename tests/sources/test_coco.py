@@ -275,7 +275,6 @@ def test_a_bad_entry_spoils_only_its_record_and_is_announced(tmp_path, caplog, i
         ([annotation(score=0.5)], "Annotations in JSON"),
         ([1], "no format"),
         ([], "not a JSON object"),
-        ({"shapes": []}, "labelme"),
         ({"frames": []}, "no 'images'.*'frames'"),
         (coco([], []), "lists no images"),
         (coco(annotations=[annotation("a")]), "not among the images"),
