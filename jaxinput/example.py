@@ -35,6 +35,8 @@ INSTANCE_POINT_KEYS = ("keypoints", "quads")
 EXTRA_INSTANCE_KEYS = "_instance_keys"
 #: A source names under this key the annotations that `Decode` drops unless a recipe asks for them.
 OPTIONAL_KEYS = "_optional"
+#: A record that `convert` has shrunk has its original height and width under this key, and then the stored ones.
+SHRUNK = "_shrunk"
 GEOMETRY = "_geometry"
 
 
@@ -73,6 +75,12 @@ def geometry_of(example: Example) -> Geometry:
 def noted(example: Example, **changes: Any) -> Example:
     """A new example, with these changes to its `Geometry`."""
     return {**example, GEOMETRY: geometry_of(example)._replace(**changes)}
+
+
+def original_size(example: Example, size: tuple[int, int]) -> tuple[int, int]:
+    """What the example's image, which came from its source with this `size`, measured before it was shrunk."""
+    sides = example.get(SHRUNK)
+    return (sides[0], sides[1]) if sides is not None and (sides[2], sides[3]) == size else size
 
 
 def is_declared(example: Example, key: str) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxinput import counters
 from jaxinput.errors import ConfigError, DataError
-from jaxinput.example import EXTRA_INSTANCE_KEYS, OPTIONAL_KEYS, Example
+from jaxinput.example import EXTRA_INSTANCE_KEYS, OPTIONAL_KEYS, SHRUNK, Example
 from jaxinput.file_usage import FileUsage
 from jaxinput.image_paths import with_image_read
 from jaxinput.ops import boxes, codecs, hashing
@@ -119,7 +119,7 @@ class Source(abc.ABC):
         failure = DataError("The dataset has no records.")
         for index in range(min(len(self), 32)):
             try:
-                return frozenset(self[index]) - {OPTIONAL_KEYS, EXTRA_INSTANCE_KEYS}
+                return frozenset(self[index]) - {OPTIONAL_KEYS, EXTRA_INSTANCE_KEYS, SHRUNK}
             except DataError as error:
                 failure = error
         raise failure

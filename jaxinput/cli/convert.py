@@ -8,6 +8,7 @@ from jaxinput.cli.options import Data, data_options
 from jaxinput.errors import ConfigError, printable
 from jaxinput.sources import paths
 from jaxinput.sources.conversion import convert
+from jaxinput.sources.shrinking import DEFAULT_QUALITY
 
 
 def _part(context: click.Context, parameter: click.Parameter, text: str) -> tuple[int, int]:
@@ -20,6 +21,8 @@ def _part(context: click.Context, parameter: click.Parameter, text: str) -> tupl
 @click.command("convert")
 @data_options()
 @click.option("--output", "--out", "-o", required=True, metavar="DIR", help="The folder or URL to write.")
+@click.option("--max-side", type=click.IntRange(min=1), help="Shrink larger images to this, with their annotations.")
+@click.option("--quality", type=click.IntRange(1, 100), help=f"Of the shrunk JPEGs. By default {DEFAULT_QUALITY}.")
 @click.option("--num-shards", type=click.IntRange(min=1), help="By default one for every 2,048 records.")
 @click.option("--part", default="0/1", metavar="I/N", callback=_part, help="Be machine I of N, from 0.")
 @click.option("--on-error", type=click.Choice(["raise", "skip"]), default="raise", help="What to do at a bad record.")
@@ -28,6 +31,8 @@ def _part(context: click.Context, parameter: click.Parameter, text: str) -> tupl
 def command(
     data: Data,
     output: str,
+    max_side: int | None,
+    quality: int | None,
     num_shards: int | None,
     part: tuple[int, int],
     on_error: str,
@@ -45,6 +50,8 @@ def command(
     result = convert(
         source,
         output,
+        max_side=max_side,
+        quality=quality,
         num_shards=num_shards,
         part=part,
         on_error=on_error,

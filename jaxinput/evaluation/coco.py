@@ -12,7 +12,7 @@ from jaxinput import counters
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.evaluation.gathering import gathered
 from jaxinput.evaluation.precision import KEYS, Entry, Image, IouType, Precision, mean_of_known
-from jaxinput.example import require
+from jaxinput.example import original_size, require
 from jaxinput.loading.loader import Loader
 from jaxinput.loading.originals import WayBack, on_host, ways_back
 from jaxinput.ops.mask_codecs import decode_mask
@@ -23,6 +23,7 @@ from jaxinput.recipes.classification import Classification
 from jaxinput.recipes.detectors import Detector
 from jaxinput.settings import Positive, convert
 from jaxinput.source import Source, image_size
+from jaxinput.sources.shrinking import with_original_annotations
 from jaxinput.transforms.base import Batch
 from jaxinput.transforms.class_map import MergeClasses, original_classes
 from jaxinput.user_source import UserSource, as_source
@@ -241,10 +242,13 @@ class CocoEvaluator:
         """The record's objects as they are stored (unclipped, with crowds, however many), and LVIS's two lists."""
         example, kinds = self._source[record], self._kinds or ()
         try:
+            if "segm" not in kinds:
+                example = {key: value for key, value in example.items() if key != "masks"}
+            example = with_original_annotations(example)
             boxes = np.asarray(require(example, "boxes", "Scoring"), np.float64).reshape(-1, 4)
             classes, bboxes = require(example, "classes", "Scoring"), _as_bboxes(boxes)
             masks = require(example, "masks", "Scoring masks") if "segm" in kinds and len(boxes) else None
-            size = (0, 0) if masks is None else image_size(example)
+            size = (0, 0) if masks is None else original_size(example, image_size(example))
             objects = []
             for at in np.flatnonzero(np.isfinite(boxes).all(axis=1)).tolist():
                 entry = {

@@ -18,7 +18,7 @@ from jaxinput.ops.warp import Warp
 from jaxinput.transforms.base import Batch
 from jaxinput.transforms.class_map import MapClasses, MergeClasses
 from jaxinput.transforms.label_maps import classes_of
-from jaxinput.transforms.segments import SegmentTargets, crowds_of, segments_of
+from jaxinput.transforms.segments import SegmentTargets, crowds_of
 
 _UNMATCHED = 0.0
 
@@ -83,7 +83,7 @@ class PanopticEvaluator(PixelPass):
         if not 0 <= predicted.min() <= predicted.max() <= len(classes):
             raise ValueError(f"segment_maps must lie in 0..{len(classes)}, the length of segment_classes.")
         example = self._truth(record)
-        segments, ids = segments_of(example)
+        segments, ids = np.asarray(example["segment_map"]), np.asarray(example["segment_ids"], np.int64)
         true = dict(zip(ids.tolist(), classes_of(example, len(ids), "segments").tolist(), strict=True))
         found = {number: each for number, each in enumerate(classes.tolist(), 1) if each > 0}
         return matched(count_pairs(segments, predicted), true, set(ids[crowds_of(example, len(ids))].tolist()), found)

@@ -16,6 +16,7 @@ from jaxinput.loading.loader import Loader
 from jaxinput.loading.originals import ways_back
 from jaxinput.ops.warp import Warp
 from jaxinput.parallel import parallel_map
+from jaxinput.sources.shrinking import with_original_annotations
 from jaxinput.transforms.base import Batch, Transform
 from jaxinput.transforms.decode import Decode
 from jaxinput.transforms.user import is_users
@@ -81,7 +82,7 @@ class PixelPass(Pass, abc.ABC):
     def _truth(self, record: int) -> Example:
         builder = self._loader.builder
         with counters.collecting():  # The repairs were counted when the batch was built.
-            return builder.run(record, *builder.plan.place_of(record), self._unmoved)
+            return with_original_annotations(builder.run(record, *builder.plan.place_of(record), self._unmoved))
 
 
 def count_pairs(first: np.ndarray, second: np.ndarray) -> list[tuple[int, int, int]]:

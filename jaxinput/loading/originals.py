@@ -11,7 +11,7 @@ from jax.experimental import multihost_utils
 
 from jaxinput import counters
 from jaxinput.errors import ConfigError
-from jaxinput.example import geometry_of, shape_of
+from jaxinput.example import geometry_of, original_size, shape_of
 from jaxinput.fields import STANDARD, Kind, Points
 from jaxinput.loading.builder import Builder
 from jaxinput.ops.box_formats import BoxFormat
@@ -72,6 +72,8 @@ def ways_back(builder: Builder, places: Iterable[tuple[int, int, int]]) -> list[
         if warp is None:
             height, width = shape_of(example["image"])[:2] if "image" in example else shape_of(example["video"])[1:3]
             warp = Warp((height, width))
+        if (original := original_size(example, warp.size)) != warp.size:
+            warp = Warp.resize(original, warp.size).then(warp)
         renumbered_by = next((name for name, _ in geometry.unexplained), None)
         return WayBack(warp, format_of(every_step, example, warp.output_size), geometry.kinds, renumbered_by)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 
 from jaxinput import counters
 from jaxinput.errors import ConfigError, DataError, StorageError
-from jaxinput.example import GEOMETRY, Example
+from jaxinput.example import GEOMETRY, SHRUNK, Example
 from jaxinput.loading import seeds
 from jaxinput.loading.plan import Plan
 from jaxinput.parallel.threads import ThreadPool
@@ -212,7 +212,7 @@ class Pipeline:
                 f"The transform {transform.name!r} returned {type(result).__name__}, not the example's dict."
             )
         # The built-in transforms' notes survive a user's that drops them.
-        return {GEOMETRY: example[GEOMETRY], **result} if GEOMETRY in example else dict(result)
+        return {**{key: example[key] for key in (GEOMETRY, SHRUNK) if key in example}, **result}
 
     def _read(self, record: int, row: Row, thread: ThreadState) -> Example:
         if not row.probe:

@@ -13,6 +13,7 @@ from jaxinput.loading.loader import Loader
 from jaxinput.loading.pipeline import READ, WRITE, ThreadState
 from jaxinput.loading.prefetch.sizing import Sizing
 from jaxinput.loading.schema import aligned_bytes
+from jaxinput.sources.shrinking import shrinking_advice
 from jaxinput.transforms.decode import Decode
 
 
@@ -74,7 +75,10 @@ def profile(loader: Loader, seconds: float) -> Profile:
     wait, total = waits.pop(READ), sum(cpu.values())
     waits = {stage: seconds for stage, seconds in waits.items() if seconds > max(4 * cpu[stage], total / 10)}
     busy = {stage: seconds + waits.get(stage, 0) for stage, seconds in cpu.items()}
-    return Profile(cpu, wait, waits, transfer / count, *diagnose(loader, busy, wait, transfer / count))
+    bottleneck, advice = diagnose(loader, busy, wait, transfer / count)
+    if bottleneck != "transfer" and "images" in (shapes := builder.schemas[builder.variant(0)].shapes):
+        advice += shrinking_advice(loader.source, max(shapes["images"]))
+    return Profile(cpu, wait, waits, transfer / count, bottleneck, advice)
 
 
 def diagnose(loader: Loader, cpu: dict[str, float], wait: float, transfer: float) -> tuple[str, str]:

@@ -46,6 +46,27 @@ def check_mask(encoded: Any, height: int, width: int) -> None:
     _checked(encoded, height, width)
 
 
+def resized_mask(encoded: Any, size: tuple[int, int], new_size: tuple[int, int]) -> Any:
+    """Polygons are scaled. Any other mask becomes RLE by nearest neighbour, and keeps at least one pixel."""
+    form = _checked(encoded, *size)
+    if isinstance(form, list):
+        factors = np.divide(new_size, size)[::-1]
+        return [(np.reshape(outline, (-1, 2)) * factors).round(5).ravel().tolist() for outline in form] or None
+    mask = form if isinstance(form, np.ndarray) else _expanded(form.lengths, *size)
+    resized = nearest_resized(mask.T, new_size[::-1]).T  # Runs go down the columns.
+    if not resized.any() and mask.any():
+        places = np.argwhere(mask)
+        resized[tuple(places[len(places) // 2] * new_size // size)] = 1
+    return {"size": list(new_size), "counts": coco_mask.encode(np.asfortranarray(resized))["counts"].decode()}
+
+
+def nearest_resized(values: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """[H, W, ...] values at another height and width: each pixel takes the one that its centre lies in."""
+    for axis, side in enumerate(size):
+        values = values.take((2 * np.arange(side) + 1) * values.shape[axis] // (2 * side), axis)
+    return values
+
+
 def longest_outline(points: int, height: int, width: int) -> int:
     """The limit on the summed length of a mask's polygons, which is what drawing them costs."""
     return min(_MAX_OUTLINE, _MAX_EDGE * points * (height + width))

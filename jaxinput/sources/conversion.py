@@ -5,11 +5,14 @@ import dataclasses
 import os
 import threading
 from collections.abc import Generator, Iterator, Mapping
-from typing import Any
+from typing import Annotated, Any
 
-from jaxinput import machine
+import msgspec
+
+from jaxinput import machine, settings
 from jaxinput.counters import logger
 from jaxinput.errors import ConfigError, DataError, StorageError
+from jaxinput.fields import Kind, declared
 from jaxinput.parallel import parallel_map
 from jaxinput.parallel.threads import JOIN_TIMEOUT_SECONDS, ThreadPool
 from jaxinput.progress import progress
@@ -22,12 +25,14 @@ from jaxinput.sources.formats.records import files, tfrecord
 from jaxinput.sources.formats.records.files import CONVERTED_PREFIX
 from jaxinput.sources.indexing import index_store
 from jaxinput.sources.indexing.cache_files import cache_folder, scratch_file
+from jaxinput.sources.shrinking import DEFAULT_QUALITY, Shrink
 from jaxinput.sources.storage import Storage, replacing
 from jaxinput.sources.views.in_memory import as_source
 
 _RECORDS_PER_SHARD = 2048
 _MAX_DEFAULT_SHARDS = 4096
 _READS_IN_FLIGHT = 32
+_SETTINGS = ("source_records", "num_shards", "max_side", "quality", "fields")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,6 +51,9 @@ def convert(
     source: Any,
     output: PathLike,
     *,
+    max_side: int | None = None,
+    quality: int | None = None,
+    fields: Mapping[str, Kind] | None = None,
     num_shards: int | None = None,
     part: tuple[int, int] = (0, 1),
     on_error: str = "raise",
@@ -57,6 +65,10 @@ def convert(
 
     Args:
         source: A source or a view, or anything that `as_source` takes.
+        max_side: Shrinks each image with a longer side to this many pixels, with its annotations, and stores it as a
+            JPEG. Evaluation still leads back to the original's pixels.
+        quality: Of those JPEGs, from 1 to 100. By default 85.
+        fields: With `max_side`, the kinds of your own fields that lie on the image, as a recipe takes them.
         num_shards: By default one for every 2,048 records, and at most 4,096.
         part: `(i, n)` makes this the i-th of n machines, from 0. The last to finish completes the dataset.
         on_error: "skip" leaves unreadable records out, and logs each.
@@ -64,7 +76,8 @@ def convert(
         num_threads: How many shards are written at once.
     """
     source = as_source(source)
-    plan = _plan(source, num_shards)
+    shrink = _shrink(source, max_side, quality, fields)
+    plan = _plan(source, num_shards, shrink)
     if on_error not in ("raise", "skip"):
         raise ConfigError(f"on_error must be 'raise' or 'skip', not {on_error!r}.")
     if not 0 <= part[0] < part[1]:
@@ -79,7 +92,7 @@ def convert(
     present = _names(storage, folder)
     todo = [number for number in range(part[0], plan.num_shards, part[1]) if plan.shard_name(number) not in present]
     _remove_leftovers(storage, folder, {plan.shard_name(number) for number in todo})
-    writer = _Writer(source, storage, folder, plan, skip=on_error == "skip")
+    writer = _Writer(source, storage, folder, plan, shrink, skip=on_error == "skip")
     if is_in_doubt:
         writer.verify(
             [number for number in range(part[0], plan.num_shards, part[1]) if plan.shard_name(number) in present]
@@ -96,19 +109,37 @@ def convert(
     return Conversion(num_shards=plan.num_shards, written=len(todo), missing=missing, records=records)
 
 
-def _plan(source: Source, num_shards: int | None) -> Plan:
+def _shrink(source: Source, max_side: Any, quality: Any, fields: Any) -> Shrink | None:
+    if max_side is None:
+        if quality is not None or fields is not None:
+            raise ConfigError("quality and fields are for the images that are shrunk. Give max_side (--max-side) too.")
+        return None
+    if "image" not in source.fields:
+        raise ConfigError(f"max_side shrinks images, but the examples have only: {', '.join(sorted(source.fields))}.")
+    percent = Annotated[int, msgspec.Meta(ge=1, le=100)]
+    return Shrink(
+        settings.convert(max_side, settings.Count, "max_side"),
+        settings.convert(DEFAULT_QUALITY if quality is None else quality, percent, "quality"),
+        declared(fields or {}),
+    )
+
+
+def _plan(source: Source, num_shards: int | None, shrink: Shrink | None) -> Plan:
     size = len(source)
     if num_shards is None:
         num_shards = min(-(-size // _RECORDS_PER_SHARD), _MAX_DEFAULT_SHARDS)
     if not 1 <= num_shards <= size:
         raise ConfigError(f"{size} records cannot fill {num_shards} shards. Choose from 1 to {size}.")
     return Plan(
-        version=converted.FORMAT_VERSION,
+        version=converted.SHRUNK_VERSION if shrink else converted.FORMAT_VERSION,
         source_fingerprint=source.fingerprint,
         source_records=size,
         num_shards=num_shards,
         fingerprint_version=2,
         source_stamps=source.file_stamps,
+        max_side=shrink.max_side if shrink else None,
+        quality=shrink.quality if shrink else None,
+        fields={key: type(kind).__name__ for key, kind in shrink.kinds.items()} if shrink else {},
     )
 
 
@@ -132,8 +163,9 @@ def _claim(storage: Storage, folder: str, plan: Plan, source: Source, overwrite:
         converted.write_note(storage, folder, PLAN_NAME, plan)
         return False
     fingerprint = source.fingerprint_v1 if earlier.fingerprint_version == 1 else plan.source_fingerprint
-    facts = {"source_fingerprint": fingerprint, "source_records": plan.source_records, "num_shards": plan.num_shards}
-    if changed := [name for name, value in facts.items() if value not in (None, getattr(earlier, name))]:
+    changed = ["source_fingerprint"] * (fingerprint not in (None, earlier.source_fingerprint))
+    changed += [name for name in _SETTINGS if getattr(plan, name) != getattr(earlier, name)]
+    if changed:
         raise _other_conversion(
             folder, "its " + ", ".join(f"{name} was {getattr(earlier, name)!r}" for name in changed)
         )
@@ -169,7 +201,7 @@ def _finish(source: Source, storage: Storage, folder: str, plan: Plan) -> Manife
     if not len(counts):
         raise DataError("Every record was unreadable. Run `jaxinput check` on the source.", folder)
     manifest = Manifest(
-        version=converted.FORMAT_VERSION,
+        version=plan.version,
         records=len(counts),
         shards={entry.name: entry.size for entry in entries},
         class_names=dict(source.class_names),
@@ -186,12 +218,17 @@ def _finish(source: Source, storage: Storage, folder: str, plan: Plan) -> Manife
 class _Writer:
     """Writes shards, each of which appears whole or not at all."""
 
-    def __init__(self, source: Source, storage: Storage, folder: str, plan: Plan, *, skip: bool) -> None:
+    def __init__(
+        self, source: Source, storage: Storage, folder: str, plan: Plan, shrink: Shrink | None, *, skip: bool
+    ) -> None:
         self._source, self._storage, self._folder, self._plan = source, storage, folder, plan
-        self._skip, self._stopped = skip, threading.Event()
+        self._shrink, self._skip, self._stopped = shrink, skip, threading.Event()
+        self._threads_per_shard = 1
 
     def write(self, numbers: list[int], num_threads: int) -> None:
         total = sum(len(self._indices(number)) for number in numbers)
+        if self._shrink and numbers:  # Few shards would leave cores idle.
+            self._threads_per_shard = -(-num_threads // len(numbers))
         with progress(label="Converting", total=total, unit=" records") as bar:
             pool = ThreadPool(num_threads)
             try:
@@ -238,14 +275,18 @@ class _Writer:
                     writer.close()
 
     def _records(self, indices: range) -> Generator[bytes | None, None, None]:
-        if self._source.remote:
-            yield from parallel_map(self._record, indices, num_threads=_READS_IN_FLIGHT)
+        threads = self._threads_per_shard
+        if self._source.remote:  # A read that is being shrunk holds a whole picture.
+            threads = threads + 1 if self._shrink else _READS_IN_FLIGHT
+        if threads > 1:
+            yield from parallel_map(self._record, indices, num_threads=threads)
         else:
             yield from map(self._record, indices)
 
     def _record(self, index: int) -> bytes | None:
         try:
-            return converted.encode(self._source[index], self._source.id_at(index))
+            example = self._source[index]
+            return converted.encode(self._shrink(example) if self._shrink else example, self._source.id_at(index))
         except DataError as error:
             error.at(self._source.locate(index))
             if not self._skip:

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from jaxinput.errors import ConfigError
-from jaxinput.example import Example, geometry_of, noted, require
+from jaxinput.example import Example, geometry_of, noted, original_size, require
 from jaxinput.ops import boxes as box_ops
 from jaxinput.ops.anchors import Anchors
 from jaxinput.ops.box_coding import BoxCoder
@@ -138,4 +138,5 @@ class RawShape(Map):
 
     def map(self, example: Example) -> Example:
         warps = geometry_of(example).warps
-        return {**example, "raw_shape": np.array((*(warps[0] if warps else image_of(example)).size, 3), np.int32)}
+        size = original_size(example, (warps[0] if warps else image_of(example)).size)
+        return {**example, "raw_shape": np.array((*size, 3), np.int32)}

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxinput import counters
 from jaxinput.errors import MAX_INSTANCES, DataError
-from jaxinput.example import Example, instance_keys, require, select_instances, with_instance_field
+from jaxinput.example import SHRUNK, Example, instance_keys, require, select_instances, with_instance_field
 from jaxinput.fields import Points
 from jaxinput.ops import boxes as box_ops
 from jaxinput.ops.deferred import Deferred, Padded
@@ -110,6 +110,8 @@ class GroundTruth(Map):
             if len(values) != len(boxes):
                 raise DataError(f"There are {len(boxes)} boxes, but {key!r} has {len(values)} entries.")
             table[:, column] = values
+        if sides := example.get(SHRUNK):
+            table[:, 5] *= sides[0] * sides[1] / (sides[2] * sides[3])
         return with_instance_field(example, "groundtruth_data", table)
 
 

@@ -17,6 +17,7 @@ from jaxinput.example import (
     geometry_of,
     instance_keys,
     is_declared,
+    original_size,
     select_instances,
     shape_of,
 )
@@ -180,10 +181,12 @@ def _report(example: Example, warps: tuple[Warp, ...]) -> None:
             return
     for warp in warps:
         scale *= _scale_back(warp) if warp.reported_scale is None else float(warp.reported_scale)
+    original = original_size(example, warps[0].size)
+    scale *= max(original) / max(warps[0].size)
     example["image_scales"] = np.float32(scale)
     if any_size:
         size = last.reported_size or [span.stop for span in image_of(example).inside]
-        example["image_info"] = np.array((*size, scale, *warps[0].size), np.float32)
+        example["image_info"] = np.array((*size, scale, *original), np.float32)
 
 
 def _pads(warp: Warp) -> bool:

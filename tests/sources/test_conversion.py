@@ -156,8 +156,8 @@ def test_a_copy_opens_without_a_scan_unless_it_is_incomplete(tmp_path, monkeypat
     os.truncate(copy / "records.array_record-00001-of-00002", 10)
     with pytest.raises(DataError, match="00001-of-00002 has 10 bytes"):
         open_source(copy)
-    (copy / "jaxinput-manifest.json").write_text(json.dumps({"version": 2}))
-    with pytest.raises(DataError, match="format version 2, but this jaxinput reads version 1"):
+    (copy / "jaxinput-manifest.json").write_text(json.dumps({"version": 3}))
+    with pytest.raises(DataError, match="format version 3, but this jaxinput reads versions 1 to 2"):
         open_source(copy)
 
 

@@ -31,7 +31,8 @@ from jaxinput.sources.storage import Entry, Storage
 
 T = TypeVar("T")
 
-FORMAT_VERSION = 1
+#: A conversion with `max_side` has the second, which keeps out readers that would take its pixels for the original's.
+FORMAT_VERSION, SHRUNK_VERSION = 1, 2
 PLAN_NAME, MANIFEST_NAME = "jaxinput-plan.json", "jaxinput-manifest.json"
 _STANDARD_ROLES = ("image", "id", "height", "width", *layouts.CORNERS, "classes", "is_crowd", "areas")
 _NUMBERED_BY_CLASS = ("label_map", "negative_classes", "not_exhaustive_classes")
@@ -46,7 +47,7 @@ class _Versioned(msgspec.Struct, kw_only=True):
     version: int
 
 
-class Plan(_Versioned):
+class Plan(_Versioned, omit_defaults=True):
     """What is being converted, so that a later run, or another machine, can tell that it is the same."""
 
     source_fingerprint: str
@@ -55,6 +56,10 @@ class Plan(_Versioned):
     #: 1 where `source_fingerprint` is the source's `fingerprint_v1`.
     fingerprint_version: int = 1
     source_stamps: str | None = None
+    max_side: int | None = None
+    quality: int | None = None
+    #: The name of the kind of each of the user's own fields.
+    fields: dict[str, str] = {}
 
     def shard_name(self, number: int) -> str:
         return f"{CONVERTED_PREFIX}{number:05}-of-{self.num_shards:05}"
@@ -138,12 +143,12 @@ def read_note(storage: Storage, folder: str, name: str, kind: type[T]) -> T | No
     content = storage.read(path)
     try:
         version = msgspec.json.decode(content, type=_Versioned).version
-        if version == FORMAT_VERSION:
+        if version in (FORMAT_VERSION, SHRUNK_VERSION):
             return msgspec.json.decode(content, type=kind)
     except (ValueError, RecursionError) as error:
         raise DataError(f"This is damaged ({error}). Copy it again, or convert the dataset again.", path) from None
     raise DataError(
-        f"This has format version {version}, but this jaxinput reads version {FORMAT_VERSION}. Upgrade it.",
+        f"This has format version {version}, but this jaxinput reads versions 1 to {SHRUNK_VERSION}. Upgrade it.",
         path,
     )
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxinput.errors import ConfigError, DataError, StorageError
-from jaxinput.example import Example
+from jaxinput.example import SHRUNK, Example
 from jaxinput.source import Source, digest, named_classes
 from jaxinput.sources.views.base import View
 
@@ -48,6 +48,7 @@ class Mapped(Changed):
 
     def read(self, index: int) -> Example:
         example = dict(self.parent[index])
+        shrunk = {SHRUNK: example[SHRUNK]} if SHRUNK in example else {}
         try:
             result = self._function(example)
         except (DataError, StorageError):
@@ -60,7 +61,7 @@ class Mapped(Changed):
                 f"map's function returned {type(result).__name__}. It must return the example; to leave records out, "
                 "use filter."
             )
-        return dict(result)
+        return {**shrunk, **result}
 
     @functools.cached_property
     def fingerprint(self) -> str:

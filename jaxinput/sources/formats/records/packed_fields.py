@@ -5,18 +5,19 @@ import io
 import json
 import math
 import zlib
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
 
-from jaxinput.errors import MAX_RECORD_BYTES, DataError
-from jaxinput.example import EXTRA_INSTANCE_KEYS, INSTANCE_KEYS, OPTIONAL_KEYS, Example
+from jaxinput.errors import MAX_PIXELS, MAX_RECORD_BYTES, DataError
+from jaxinput.example import EXTRA_INSTANCE_KEYS, INSTANCE_KEYS, OPTIONAL_KEYS, SHRUNK, Example
 from jaxinput.ops.stored_maps import StoredMap
 from jaxinput.ops.stored_video import StoredVideo, Timeline
 
 _ARRAY, _SCALAR, _MAP, _VIDEO = 1, 2, 3, 4
 _NUMBERS = "biufc"
+_Side = Annotated[int, msgspec.Meta(ge=1, le=MAX_PIXELS)]
 
 
 def pack(fields: Example) -> bytes:
@@ -38,6 +39,8 @@ def unpack(data: bytes | None) -> Example:
             raise ValueError(f"{min(misplaced)!r} does not belong there")
         for key in fields.keys() & {EXTRA_INSTANCE_KEYS, OPTIONAL_KEYS}:
             fields[key] = tuple(map(str, fields[key]))
+        if SHRUNK in fields:
+            fields[SHRUNK] = msgspec.convert(fields[SHRUNK], tuple[_Side, _Side, _Side, _Side])
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise DataError(f"The record's fields cannot be read ({error}). Convert the dataset again.") from None
     return fields

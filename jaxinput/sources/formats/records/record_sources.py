@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxinput.errors import ConfigError, DataError
-from jaxinput.example import EXTRA_INSTANCE_KEYS, OPTIONAL_KEYS, Example
+from jaxinput.example import EXTRA_INSTANCE_KEYS, OPTIONAL_KEYS, SHRUNK, Example
 from jaxinput.ops import hashing
 from jaxinput.source import Source, digest
 from jaxinput.sources import paths
@@ -102,7 +102,7 @@ class ExampleSource(_RecordSource):
         super().__init__(records)
         self._layout, self._classes, self._labels = layout, classes, labels
         self._index = records.index
-        fields = set(self._index.metadata["fields"]) - {"orientation", OPTIONAL_KEYS, EXTRA_INSTANCE_KEYS}
+        fields = set(self._index.metadata["fields"]) - {"orientation", OPTIONAL_KEYS, EXTRA_INSTANCE_KEYS, SHRUNK}
         if "label" not in fields and layout.keys.get("image") == "image/encoded" and "packed" not in layout.keys:
             fields |= {"boxes", "classes"}  # To detection readers, no keys for objects means no objects.
         self._fields = frozenset(fields)
