@@ -23,6 +23,11 @@ class Tally:
         self.counts[kind] += amount
         self.messages.setdefault(kind, message)
 
+    def replay(self) -> None:
+        """Counts these repairs for the example in hand."""
+        for kind, amount in self.counts.items():
+            count(kind, self.messages[kind], amount)
+
     def merge(self, other: "Tally") -> None:
         for kind, amount in other.counts.items():
             self.add(kind, other.messages[kind], amount)

@@ -5,7 +5,7 @@ import json
 import jax
 import numpy as np
 
-from jaxinput.loading.pipeline import ThreadState
+from jaxinput.loading.thread_state import ThreadState
 
 
 def to_numpy(batch):

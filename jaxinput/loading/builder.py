@@ -5,62 +5,38 @@ It runs in any thread of any process, and gives the same bytes in each.
 
 import bisect
 import copy
-import dataclasses
 import functools
 import hashlib
-import inspect
 import itertools
 import threading
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 
-from jaxinput import counters, machine
+from jaxinput import counters
 from jaxinput.errors import ConfigError, DataError
-from jaxinput.example import Example, noted
+from jaxinput.example import Example
 from jaxinput.loading import seeds
 from jaxinput.loading.cache import make_cache
+from jaxinput.loading.filling import MAX_ATTEMPTS, Filling, attempts_with
 from jaxinput.loading.options import BuilderOptions, Canvas
 from jaxinput.loading.outcomes import Outcome
-from jaxinput.loading.pipeline import WRITE, Pipeline, Row, ThreadState, locate, located
+from jaxinput.loading.pipeline import Pipeline, Row, locate
 from jaxinput.loading.plan import MAX_STEPS, PADDING, Plan, make_plan
 from jaxinput.loading.schema import NotKept, Schema, ShapeError, aligned_bytes
+from jaxinput.loading.thread_state import ThreadState
+from jaxinput.loading.variants import SMALLER, Variant, check_memory, image_bytes, prepare, warn_of_missing_outputs
 from jaxinput.parallel import parallel_map
-from jaxinput.recipes.base import Mode, PlainList, Recipe, as_recipe
-from jaxinput.settings import height_width, unknown_name
-from jaxinput.source import Source
+from jaxinput.recipes.base import PlainList, Recipe, as_recipe
 from jaxinput.transforms.access import matching
 from jaxinput.transforms.base import Transform
 from jaxinput.transforms.decode import Decode
 from jaxinput.transforms.user import is_users
 from jaxinput.user_source import as_source
 
-_MAX_ATTEMPTS = 32
 _SAMPLED_ROWS = 4
-# After these, a substitute may come from any bucket, since a small one can be bad throughout.
-_OWN_BUCKET_ATTEMPTS = 4
-# Rows go through the stages together for about this long, which bounds the memory that their pixels take.
-_GROUP_SECONDS = 0.04
-_SMALLER = "Use a smaller batch size, image size or max_instances_per_image."
 _MIN_CAPACITY = 127  # The most boxes whose numbers fit one byte: room for transforms that add some, at no cost.
-
-
-class Variant(NamedTuple):
-    """What sets the shapes of a step's batch."""
-
-    bucket: int
-    canvas: Canvas | None  # From `canvas_sizes`.
-
-
-class _Prepared(NamedTuple):
-    """The recipe at one canvas size."""
-
-    transforms: list[Transform]
-    outputs: tuple[str, ...]
-    assignment: np.ndarray | None
-    bucket_fields: Sequence[Mapping[str, Any]]
 
 
 class Builder:
@@ -79,12 +55,12 @@ class Builder:
             raise DataError(f"The source has {len(self.source):,} records. It needs at least one, and under 2**31.")
         self._schedule, self._kept = options.canvas_schedule, self.recipe._kept(options.mode)
         canvases = dict.fromkeys(canvas for _, sizes in self._schedule for canvas in sizes) or [None]
-        prepared = {canvas: _prepare(self.source, self.recipe, options, canvas) for canvas in canvases}
+        prepared = {canvas: prepare(self.source, self.recipe, options, canvas) for canvas in canvases}
         self.transforms, self._outputs, assignment, _ = next(iter(prepared.values()))
         if not all(np.array_equal(each.assignment, assignment) for each in prepared.values()):  # type: ignore[arg-type]
             raise ConfigError("This recipe's size buckets depend on its image size, so it cannot take canvas_sizes.")
         self._prepared = {canvas: each._replace(assignment=None) for canvas, each in prepared.items()}
-        self._image_bytes = max(_image_bytes(self.recipe, canvas, options.compact) for canvas in canvases)
+        self._image_bytes = max(image_bytes(self.recipe, canvas, options.compact) for canvas in canvases)
         self._side_by_side = {each.name: False for each in self.transforms if is_users(each)}
         self.cache = make_cache(self.source, self.transforms, options)
         self.schemas: dict[Variant, Schema] = {}
@@ -116,6 +92,11 @@ class Builder:
     @property
     def records_per_example(self) -> int:
         return max(pipeline.records_per_example for pipeline in self._pipelines.values())
+
+    @property
+    def group_rows(self) -> int:
+        """How many neighbouring rows share their records, and so are cheapest in one call of `fill`."""
+        return max(pipeline.group_rows for pipeline in self._pipelines.values())
 
     @functools.cached_property
     def source_ids(self) -> np.ndarray | None:
@@ -153,7 +134,7 @@ class Builder:
         return max(rows, 1) * self._image_bytes
 
     def check_memory(self, rows: int, batches: int) -> None:
-        _check_memory(self.batch_bytes(rows) * batches, f"{batches} x {rows:,} rows")
+        check_memory(self.batch_bytes(rows) * batches, f"{batches} x {rows:,} rows")
 
     def run(
         self,
@@ -175,7 +156,7 @@ class Builder:
         canvas = self.canvas(step)
         pipeline = self._pipelines[canvas] if transforms is None else self._pipeline(canvas, transforms)
         place = Row(step, row, self.plan.bucket(step) if bucket is None else bucket)
-        *earlier, last = [place] if bucket is not None else list(self._attempts_with(record, place)) or [place]
+        *earlier, last = [place] if bucket is not None else list(attempts_with(pipeline, record, place)) or [place]
         for attempt in earlier:
             try:
                 return pipeline.run(record, attempt, ThreadState().holding(record, example))
@@ -202,7 +183,8 @@ class Builder:
                         "image_size out."
                     )
                 self.schemas |= schemas
-                self._warn_of_missing_outputs()
+                prepared = next(iter(self._prepared.values()))
+                warn_of_missing_outputs(self.recipe, self.options.mode, prepared, schemas.values())
 
     def describe(self, example: Example, canvas: Canvas | None = None) -> Schema:
         """The fields of a batch of examples like this one, which has passed the transforms."""
@@ -225,9 +207,9 @@ class Builder:
         arrays = schema.views(aligned_bytes(schema.nbytes(len(rows))), len(rows))
 
         def fill(at: int) -> Outcome:
-            return self.fill(step, rows[at : at + 1], arrays, at, ThreadState())
+            return self.fill(step, rows[at : at + self.group_rows], arrays, at, ThreadState())
 
-        for part in parallel_map(fill, range(len(rows)), remote=self.source.remote):
+        for part in parallel_map(fill, range(0, len(rows), self.group_rows), remote=self.source.remote):
             outcome.merge(part)
         return arrays, outcome
 
@@ -235,24 +217,12 @@ class Builder:
         self, step: int, rows: np.ndarray, out: Mapping[str, np.ndarray], first: int, thread: ThreadState
     ) -> Outcome:
         """Writes the global `rows` of `step` into `out`, from its row `first` on. An error is returned, not raised."""
-        outcome, jobs, places = Outcome(), [], []
+        outcome = Outcome()
         try:
             variant, records = self.variant(step), self.plan.records(step, rows).tolist()
-            schema, pipeline = self.schemas[variant], self._pipelines[variant.canvas]
-            for at, (row, record) in enumerate(zip(rows.tolist(), records, strict=True), first):
-                if record == PADDING:
-                    schema.write_padding(out, at)
-                else:
-                    jobs.append((record, Row(step, row, variant.bucket)))
-                    places.append(at)
-            thread.fetch(pipeline.source, [record for record, _ in jobs])
+            filling = self._filling(variant, self.schemas[variant], out, thread)
             with counters.collecting(lambda: locate(self.source, thread.record)) as outcome.repairs:
-                while jobs:
-                    count, start = max(int(_GROUP_SECONDS / thread.seconds_per_row), 1), time.perf_counter()
-                    group, jobs, ats, places = jobs[:count], jobs[count:], places[:count], places[count:]
-                    for (record, row), at, result in zip(group, ats, pipeline.run_all(group, thread), strict=True):
-                        self._fill_row(variant, record, row, result, out, at, thread, outcome.skipped)
-                    thread.seconds_per_row = max((time.perf_counter() - start) / len(group), _GROUP_SECONDS / 16)
+                filling.fill(records, [Row(step, row, variant.bucket) for row in rows.tolist()], first, outcome.skipped)
         except Exception as error:
             outcome.error = error
         thread.record = None
@@ -276,92 +246,22 @@ class Builder:
     def _capacity(self) -> int:
         return max(int(self.source.instance_counts().max()) * self.records_per_example, _MIN_CAPACITY)
 
-    def _warn_of_missing_outputs(self) -> None:
-        """Built-in recipes name fields that only some settings produce, and predicting needs no targets."""
-        if self.options.mode == "predict":
-            return
-        names = tuple({name for schema in self.schemas.values() for name in schema.shapes})
-        optional = _built_in_outputs(self.recipe, self.options.mode)
-        optional += tuple(key for each in self.transforms if not is_users(each) for key in each.outputs())
-        for pattern in self._outputs:
-            if pattern not in optional and not matching((pattern,), names):
-                made = next(iter(self.schemas.values())).example_fields
-                complaint = f"The outputs of {type(self.recipe).__name__} name a field that nothing produces:"
-                counters.logger.warning("%s", unknown_name(complaint, pattern, made))
-
     def _use(self, plan: Plan) -> None:
         self.plan = plan
         self._pipelines = {canvas: self._pipeline(canvas, each.transforms) for canvas, each in self._prepared.items()}
 
     def _pipeline(self, canvas: Canvas | None, transforms: Sequence[Transform]) -> Pipeline:
-        fields = self._prepared[canvas].bucket_fields
-        return Pipeline(self.cache or self.source, self.plan, transforms, fields, self._side_by_side)
+        fields, skipping = self._prepared[canvas].bucket_fields, self.options.on_error == "skip"
+        return Pipeline(self.cache or self.source, self.plan, transforms, fields, self._side_by_side, skipping=skipping)
 
-    def _substitute(self, row: Row) -> int:
-        any_bucket = row.attempt > _OWN_BUCKET_ATTEMPTS
-        return self.plan.other(row.step, row.row, "substitute", row.attempt, any_bucket=any_bucket)
-
-    def _attempts_with(self, record: int, row: Row) -> Iterator[Row]:
-        """The attempts at which `row` would take `record`."""
-        if self.plan.training and self.options.on_error == "skip":
-            if self.plan.records(row.step, np.array([row.row]))[0] == record:
-                yield row
-            attempts = (row._replace(attempt=attempt) for attempt in range(1, _MAX_ATTEMPTS + 1))
-            yield from (attempt for attempt in attempts if self._substitute(attempt) == record)
-
-    def _fill_row(
-        self,
-        variant: Variant,
-        record: int,
-        row: Row,
-        result: Example | Exception,
-        out: Mapping[str, np.ndarray],
-        at: int,
-        thread: ThreadState,
-        skipped: list[str],
-    ) -> None:
-        """Writes the record's `result`, or what takes its place if it is bad."""
-        schema, pipeline, failed = self.schemas[variant], self._pipelines[variant.canvas], set()
-        while True:
-            try:
-                if isinstance(result, Exception):
-                    raise result
-                return self._write(schema, result, record, out, at, thread)
-            except DataError as error:
-                if self.options.on_error != "skip" or isinstance(error, ShapeError):
-                    raise
-                if row.attempt == _MAX_ATTEMPTS:
-                    advice = f"The {row.attempt} records tried before it failed too. Run `jaxinput check`."
-                    raise DataError(f"{error.cause} {advice}", error.where) from None
-                if record not in failed:
-                    failed.add(record)
-                    skipped.append(str(error))
-            if not self.plan.training:
-                return schema.write_padding(out, at)
-            row = row._replace(attempt=row.attempt + 1)
-            record = self._substitute(row)
-            (result,) = pipeline.run_all([(record, row)], thread)
-
-    def _write(
-        self,
-        schema: Schema,
-        example: Example,
-        record: int,
-        out: Mapping[str, np.ndarray],
-        at: int,
-        thread: ThreadState,
-    ) -> None:
-        thread.enter(WRITE)
-        thread.take(record)
-        try:
-            schema.write(self.with_own_fields(example, record, self.source_ids), out, at)
-        except Exception as error:
-            raise located(error, locate(self.source, record), WRITE) from error.__cause__
+    def _filling(self, variant: Variant, schema: Schema, out: Mapping[str, np.ndarray], thread: ThreadState) -> Filling:
+        completed = functools.partial(self.with_own_fields, ids=self.source_ids)
+        return Filling(self._pipelines[variant.canvas], schema, completed, out, thread)
 
     def _learn(self, variant: Variant, step: int, rows: np.ndarray, thread: ThreadState) -> Schema:
         plan, bucket, pipeline = self.plan, variant.bucket, self._pipelines[variant.canvas]
-        own = plan.records(step, rows[:_MAX_ATTEMPTS]).tolist() if bucket == plan.bucket(step) else []
-        records = [record for record in own if record != PADDING] + plan.members(bucket, _MAX_ATTEMPTS)
+        own = plan.records(step, rows[:MAX_ATTEMPTS]).tolist() if bucket == plan.bucket(step) else []
+        records = [record for record in own if record != PADDING] + plan.members(bucket, MAX_ATTEMPTS)
         records += [record for other in plan.buckets if other != bucket for record in plan.members(other, 1)]
         failures: list[DataError] = []
         for record in records:
@@ -369,56 +269,17 @@ class Builder:
                 with counters.collecting():
                     example = pipeline.run(record, Row(step, 0, bucket, len(failures), probe=True), thread)
                     schema = self.describe(example, variant.canvas)
-                    _check_memory(schema.nbytes(1), "One row")
+                    check_memory(schema.nbytes(1), "One row")
                     # Writing compiles any kernel that is not cached yet: once here, rather than once in each worker.
                     out = schema.views(np.empty(schema.nbytes(1), np.uint8), 1)
-                    self._write(schema, example, record, out, 0, thread)
+                    self._filling(variant, schema, out, thread).write(example, record, 0)
                 return schema
             except DataError as error:  # It is reported, or skipped, at its own step.
                 failures.append(error.at(locate(self.source, record)))
                 if isinstance(error, ShapeError):
                     raise
             except MemoryError as error:
-                raise ConfigError(f"One example does not fit in memory ({error}). {_SMALLER}") from error
+                raise ConfigError(f"One example does not fit in memory ({error}). {SMALLER}") from error
         if all(isinstance(error, NotKept) for error in failures):
             raise ConfigError(failures[0].cause)
         raise failures[0]
-
-
-def _image_bytes(recipe: Recipe, canvas: Canvas | None, compact: bool) -> int:
-    """The size of one image as far as the settings tell, so that an impossible one is refused before any work."""
-    try:
-        height, width = canvas or height_width(getattr(recipe, "image_size", None))
-        return height * width * 3 * (1 if compact else np.dtype(recipe.dtype).itemsize)
-    except (TypeError, ValueError):
-        return 0
-
-
-def _check_memory(size: int, what: str) -> None:
-    if size > (memory := machine.total_memory()):
-        raise ConfigError(
-            f"{what} would take at least {size >> 20:,} MiB, and this host has {memory >> 20:,}. {_SMALLER}"
-        )
-
-
-def _prepare(source: Source, recipe: Recipe, options: BuilderOptions, canvas: Canvas | None) -> _Prepared:
-    """A recipe takes the canvas as its `image_size`. Without one, the examples start with it, as with buckets."""
-    if sized := canvas is not None and getattr(recipe, "image_size", None) is not None:
-        recipe = dataclasses.replace(recipe, image_size=canvas)  # type: ignore[call-arg]
-    transforms, outputs = recipe._prepared(source, options.mode)
-    assignment, fields = recipe._planned(source, options.mode) or (None, [{}])
-    if canvas is not None and not sized:
-        if any(fields):
-            raise ConfigError("This recipe's size buckets choose the canvas. For canvas_sizes, give it an image_size.")
-        fields = [noted({}, canvas=canvas)] * len(fields)
-    return _Prepared(transforms, outputs, assignment, fields)
-
-
-def _built_in_outputs(recipe: Recipe, mode: Mode) -> tuple[str, ...]:
-    """The outputs of the built-in recipe that this one is, or derives from."""
-    kind = next(kind for kind in type(recipe).__mro__ if kind.__module__.startswith("jaxinput."))
-    if kind is Recipe or inspect.isabstract(kind):
-        return ()
-    plain: Recipe = object.__new__(kind)
-    vars(plain).update(vars(recipe))
-    return tuple(plain._outputs(mode))

@@ -58,6 +58,8 @@ class Loader(grain.IterDataset[Batch]):
             keeps reading the same files. Take the number of devices; it must divide the batch size.
         repeat_factor_threshold: In training, draw images more often whose classes are in a smaller share of the
             images than this. LVIS uses 0.001.
+        repeated_augmentation: In training, this many neighbouring rows take the same record, from one decode, and
+            each augments it in its own way. An epoch has as many rows as before.
         canvas_sizes: In training, a list of sizes of which each step draws one in place of the recipe's
             `image_size`, or a dict from a first step to a size or to such a list.
         microbatches: Give every field as [microbatches, rows of one, ...], with the second axis sharded.
@@ -97,6 +99,7 @@ class Loader(grain.IterDataset[Batch]):
         drop_remainder: bool = False,
         locality: int | None = None,
         repeat_factor_threshold: float | None = None,
+        repeated_augmentation: int = 1,
         canvas_sizes: Sequence[Size] | Mapping[int, Size | Sequence[Size]] | None = None,
         microbatches: int | None = None,
         as_numpy: bool = False,

@@ -32,6 +32,7 @@ class BuilderOptions(Settings):
     drop_remainder: bool = False
     locality: Count | None = None
     repeat_factor_threshold: Threshold | None = None
+    repeated_augmentation: Annotated[int, msgspec.Meta(ge=1, le=1024)] = 1
     canvas_sizes: Any = None
     microbatches: Count | None = None
     compact: bool = False

@@ -3,23 +3,20 @@
 import contextlib
 import functools
 import math
-import threading
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from jaxinput import counters
 from jaxinput.errors import ConfigError, DataError, StorageError
 from jaxinput.example import GEOMETRY, SHRUNK, Example
 from jaxinput.loading import seeds
 from jaxinput.loading.plan import Plan
-from jaxinput.parallel.threads import ThreadPool
+from jaxinput.loading.thread_state import READ, Read, ThreadState
+from jaxinput.ops.deferred import Deferred
 from jaxinput.transforms.base import BatchStep, Combine, RandomMap, Transform
 from jaxinput.transforms.repeatable import ONE_AT_A_TIME, check_repeatable, draws_unseeded, global_generator_calls
+from jaxinput.transforms.user import own_copy
 from jaxinput.transforms.warping import Deterministic
-
-READ, WRITE = "read", "write"
-_Read = tuple[Example | Exception, counters.Tally]
 
 
 class Row(NamedTuple):
@@ -30,96 +27,28 @@ class Row(NamedTuple):
     bucket: int
     attempt: int = 0  # How many records have failed in this row before.
     probe: bool = False  # Run every transform, and try users' transforms for hidden randomness.
+    neighbour: int = 0  # For a partner from the row's group: how many draws after the row's own it is.
 
 
-class ThreadState:
-    """What one computing thread is doing, for stall reports and profiles, and how it waits for storage.
+class Shared:
+    """The records that neighbouring rows have in common, each after the transforms that are the same for all rows."""
 
-    With a `gate`, the thread holds it except while it waits for storage. `readers` make several reads at once.
-    """
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self.records: dict[int, Read] = {}
 
-    def __init__(
-        self,
-        gate: threading.Semaphore | None = None,
-        stop: threading.Event | None = None,
-        readers: ThreadPool | None = None,
-    ) -> None:
-        self._gate, self._stop, self._readers = gate, stop or threading.Event(), readers
-        self._fetched: dict[int, _Read] = {}
-        self.record: int | None = None
-        self.stage = READ
-        self.since = 0.0
-        self.seconds_per_row = math.inf  # Of late.
-
-    def holding(self, record: int, example: Example | None) -> Self:
-        """Lets the next `read` of `record` give `example`, if there is one."""
-        if example is not None:
-            self._fetched[record] = example, counters.Tally()
-        return self
-
-    def enter(self, stage: str) -> None:
-        self.stage = stage
-
-    def take(self, record: int | None) -> None:
-        if self._stop.is_set():
-            raise InterruptedError("The iterator was closed.")
-        self.record, self.since = record, time.monotonic()
-
-    def fetch(self, source: Any, records: Sequence[int]) -> None:
-        """Reads the records all at once for `read` to find, if there are readers."""
-        if self._readers is None or len(records) < 2:
-            return
-        self.enter(READ)
-        records, self._fetched = list(dict.fromkeys(records)), {}
-        with self._waiting():
-            self.take(records[0])
-            announced = source.announce(records)
-            futures = [] if announced else [self._readers.submit(_read, source, record) for record in records]
-            for number, record in enumerate(records):
-                self.take(record)
-                self._fetched[record] = _read(source, record) if announced else futures[number].result()
-
-    def read(self, source: Any, record: int) -> Example:
-        if record in self._fetched:
-            example, repairs = self._fetched.pop(record)
-            for kind, amount in repairs.counts.items():
-                counters.count(kind, repairs.messages[kind], amount)
-            if isinstance(example, Exception):
-                raise example
-            return example
-        if self._gate is None:
-            return source[record]
-        with self._waiting():
-            return source[record]
-
-    @contextlib.contextmanager
-    def locking(self, lock: Any) -> Iterator[None]:
-        """Holds `lock`. It is awaited without the gate, which its holder may need."""
-        with contextlib.ExitStack() as held:
-            with self._waiting():
-                held.enter_context(lock)
-            yield
-
-    @contextlib.contextmanager
-    def _waiting(self) -> Iterator[None]:
-        if self._gate:
-            self._gate.release()
-        try:
-            yield
-        finally:
-            if self._gate:
-                self._gate.acquire()
-
-
-def _read(source: Any, record: int) -> _Read:
-    with counters.collecting() as repairs:
-        try:
-            return source[record], repairs
-        except Exception as error:  # It is raised, or skipped, when its row is reached.
-            return error, repairs
+    def trim(self) -> None:
+        """Keeps only the latest group's."""
+        self.records = dict(list(self.records.items())[-self._size :])
 
 
 class Pipeline:
+    """
+    Attributes:
+        skipping: Whether a bad record is replaced.
+        group_rows: How many neighbouring rows use the same records.
+    """
+
     def __init__(
         self,
         source: Any,
@@ -127,14 +56,24 @@ class Pipeline:
         transforms: Sequence[Transform],
         bucket_fields: Sequence[Mapping[str, Any]],
         side_by_side: dict[str, bool],
+        *,
+        skipping: bool,
     ) -> None:
         """`side_by_side` names the user's transforms. A probe enters whether threads may run each at once."""
-        self.source, self.plan, self._bucket_fields = source, plan, bucket_fields
+        self.source, self.plan, self.skipping, self._bucket_fields = source, plan, skipping, bucket_fields
         self._side_by_side = side_by_side
         self._transforms: list[tuple[Any, type | None]] = [
             (each, _kind(each)) for each in transforms if not isinstance(each, BatchStep)
         ]
-        self._stages = [READ, *(each.name for each, _ in self._transforms)]
+        # Those that need none of `_apply`'s care.
+        self._plain = [
+            kind is not Combine and each.until_step is None and each.name not in side_by_side
+            for each, kind in self._transforms
+        ]
+        alike = [plain and kind is None for plain, (_, kind) in zip(self._plain, self._transforms, strict=True)]
+        self._num_shared = [*alike, False].index(False)
+        groups = [each.partner_group or 1 for each, kind in self._transforms if kind is Combine]
+        self.group_rows = plan.repeats * math.lcm(*groups)
 
     @property
     def records_per_example(self) -> int:
@@ -144,10 +83,16 @@ class Pipeline:
         return count
 
     def run(
-        self, record: int, row: Row, thread: ThreadState, stop: int | None = None, path: tuple[object, ...] = ()
+        self,
+        record: int,
+        row: Row,
+        thread: ThreadState,
+        shared: Shared | None = None,
+        stop: int | None = None,
+        path: tuple[object, ...] = (),
     ) -> Example:
         """`run_all` for one record."""
-        (result,) = self.run_all([(record, row)], thread, stop, path)
+        (result,) = self.run_all([(record, row)], thread, shared, stop, path)
         if isinstance(result, Exception):
             raise result
         return result
@@ -156,31 +101,87 @@ class Pipeline:
         self,
         jobs: Sequence[tuple[int, Row]],
         thread: ThreadState,
+        shared: Shared | None = None,
         stop: int | None = None,
         path: tuple[object, ...] = (),
     ) -> list[Example | Exception]:
-        """Each (record, row) after the transforms before `stop`, or its error.
+        """Each (record, row) after the transforms before `stop`, or its error. `shared` changes only the cost.
 
         All pass through one stage before any enters the next. Decoding and rendering empty the processor's caches,
         so a transform's code runs several times faster for the second example in a row than for the first.
         `path` tells the draws for an extra record apart.
         """
-        results: list[Any] = [None] * len(jobs)
-        for number, name in enumerate(self._stages[: None if stop is None else stop + 1], -1):
-            thread.enter(name)
-            for at, (record, row) in enumerate(jobs):
-                if not isinstance(results[at], Exception):
-                    thread.take(record)
-                    try:
-                        if number < 0:
-                            results[at] = {**self._read(record, row, thread), **self._bucket_fields[row.bucket]}
-                        else:
-                            results[at] = self._apply(number, results[at], row, thread, path)
-                    except Exception as error:
-                        results[at] = located(error, locate(self.source, record), name)
+        if shared is None:
+            results, start = self._read_all(jobs, thread), 0
+        else:
+            results, start = [self._shared(record, row, thread, shared) for record, row in jobs], self._num_shared
+        for number in range(start, len(self._transforms) if stop is None else stop):
+            self._transform_all(number, jobs, results, thread, shared, path)
         return results
 
-    def _apply(self, number: int, example: Example, row: Row, thread: ThreadState, path: tuple[object, ...]) -> Example:
+    def _read_all(self, jobs: Sequence[tuple[int, Row]], thread: ThreadState) -> list[Any]:
+        thread.enter(READ)
+        results: list[Any] = []
+        for record, row in jobs:
+            thread.take(record)
+            try:
+                example = self._probe(record, thread) if row.probe else thread.read(self.source, record)
+                results.append({**example, **self._bucket_fields[row.bucket]})
+            except Exception as error:
+                results.append(located(error, locate(self.source, record), READ))
+        return results
+
+    def _transform_all(
+        self,
+        number: int,
+        jobs: Sequence[tuple[int, Row]],
+        results: list[Any],
+        thread: ThreadState,
+        shared: Shared | None,
+        path: tuple[object, ...],
+    ) -> None:
+        """Takes the `results` that are no errors through one transform, in place."""
+        (transform, kind), plain, plan = self._transforms[number], self._plain[number], self.plan
+        thread.enter(name := transform.name)
+        for at, (record, row) in enumerate(jobs):
+            if isinstance(example := results[at], Exception):
+                continue
+            thread.take(record)
+            try:
+                if not plain:
+                    results[at] = self._apply(number, example, row, thread, shared, path)
+                elif kind is None:
+                    results[at] = transform.map(example)
+                else:
+                    rng = seeds.borrowed(plan.seed, plan.position(row.step, row.row), *path, name)
+                    results[at] = transform.random_map(example, rng)
+            except Exception as error:
+                results[at] = located(error, locate(self.source, record), name)
+
+    def _shared(self, record: int, row: Row, thread: ThreadState, shared: Shared) -> Example | Exception:
+        """The record after the transforms that draw nothing. Its repairs count at each use, as without sharing."""
+        if record not in shared.records:
+            with counters.collecting() as repairs:
+                shared.records[record] = self.run_all([(record, row)], thread, None, self._num_shared)[0], repairs
+        example, repairs = shared.records[record]
+        thread.take(record)
+        repairs.replay()
+        if isinstance(example, Exception):
+            return example
+        if not self._side_by_side:
+            return dict(example)
+        # A user's transform might change an array in place.
+        return {key: value if isinstance(value, Deferred) else own_copy(value) for key, value in example.items()}
+
+    def _apply(
+        self,
+        number: int,
+        example: Example,
+        row: Row,
+        thread: ThreadState,
+        shared: Shared | None,
+        path: tuple[object, ...],
+    ) -> Example:
         transform, kind = self._transforms[number]
         if (
             transform.until_step is not None
@@ -196,7 +197,7 @@ class Pipeline:
                 return transform.map(example)
             if kind is RandomMap:
                 return transform.random_map(example, seeds.generator(*labels, *trial))
-            extra = functools.partial(self._extra, row, thread, number, (*path, transform.name))
+            extra = functools.partial(self._extra, row, thread, shared, number, (*path, transform.name))
             return transform.combine(example, seeds.generator(*labels, *trial), extra)
 
         if transform.name not in self._side_by_side:
@@ -214,9 +215,7 @@ class Pipeline:
         # The built-in transforms' notes survive a user's that drops them.
         return {**{key: example[key] for key in (GEOMETRY, SHRUNK) if key in example}, **result}
 
-    def _read(self, record: int, row: Row, thread: ThreadState) -> Example:
-        if not row.probe:
-            return thread.read(self.source, record)
+    def _probe(self, record: int, thread: ThreadState) -> Example:
         with global_generator_calls() as calls:
             example = thread.read(self.source, record)
         # Built-in storage draws the pauses between its retries from `random`.
@@ -228,11 +227,20 @@ class Pipeline:
             )
         return example
 
-    def _extra(self, row: Row, thread: ThreadState, stop: int, path: tuple[object, ...], number: int) -> Example:
-        record = self.plan.other(row.step, row.row, *path, number, row.attempt)
-        own, stage = thread.record, thread.stage
+    def _extra(
+        self, row: Row, thread: ThreadState, shared: Shared | None, stop: int, path: tuple[object, ...], number: int
+    ) -> Example:
+        own, stage, size = thread.record, thread.stage, self._transforms[stop][0].partner_group
         try:
-            return self.run(record, row, thread, stop, (*path, number))
+            if size and not row.attempt:  # A row that has failed may have done so for its group.
+                record, neighbour = self.plan.partner(row.step, row.row, row.neighbour, size, number, *path)
+                try:
+                    return self.run(record, row._replace(neighbour=neighbour), thread, shared, stop, (*path, number))
+                except DataError:  # Its own row reports it, and the others keep their records.
+                    if not self.skipping:
+                        raise
+            record = self.plan.other(row.step, row.row, *path, number, row.attempt)
+            return self.run(record, row, thread, None, stop, (*path, number))
         finally:
             thread.enter(stage)
             thread.take(own)

@@ -94,6 +94,7 @@ class Plan:
     Attributes:
         parts: The locality setting. Each of the `microbatches` is split into that many.
         padded_epochs: In training with several buckets, pad each bucket to whole steps in every epoch.
+        repeats: How many rows in a row take each record that is drawn.
         offset: Not 0 only for a run of one bucket that has been resumed with another batch size.
     """
 
@@ -109,6 +110,7 @@ class Plan:
     max_examples: int | None = None
     drop_remainder: bool = False
     padded_epochs: bool = False
+    repeats: int = 1
     offset: int = 0
 
     @functools.cached_property
@@ -146,21 +148,26 @@ class Plan:
 
     def records(self, step: int, rows: np.ndarray) -> np.ndarray:
         """The record of each of the int64 `rows`, or PADDING."""
-        number, turn, epoch = self._turn(step)
-        group, size = self._groups[number], self._epoch_sizes[number]
-        start, count = turn * self.batch_size + self.offset, self.batch_size
-        if self.padded_epochs or not self.training:
-            start, count = epoch * size + start, size - start
+        group, start, count = self._span(step)
         if self._limit is not None:
             count = min(count, self._limit - self._unlimited_before(step))
-        if self.training and self.shuffle:
-            # The parts take a list's positions in rotation.
-            parts, within = self.parts_of(rows)
-            ranks = within * self.parts + (parts - start) % self.parts
-            records = self._draw(group, (start + ranks) // self.parts, parts)
-        else:
-            ranks, records = rows, self._in_order(group, start + rows)
+        ranks, parts, draws = self._draws(start, rows)
+        records = self._records_at(group, draws, parts)
         return records if count >= self.batch_size else np.where(ranks < count, records, PADDING)
+
+    def partner(self, step: int, row: int, neighbour: int, size: int, number: int, *labels: object) -> tuple[int, int]:
+        """The `number`-th partner of the record that is `neighbour` draws after the row's own, and its like distance.
+
+        Each part's draws form groups of `size`, whatever the batch size, so a group may reach into another step. The
+        partners are the group's other members, in an order that the position and the `labels` choose.
+        """
+        group, start, _ = self._span(step)
+        _, parts, draws = self._draws(start, np.array([row]))
+        own = (int(draws[0]) + neighbour) % size
+        order = np.uint64(seeds.key(self.seed, self.position(step, row), *labels, "partners"))
+        place = shuffling.permute(number % (size - 1), size - 1, order)
+        neighbour += place + (place >= own) - own
+        return int(self._records_at(group, draws + neighbour, parts)[0]), neighbour
 
     def other(self, step: int, row: int, *labels: object, any_bucket: bool = False) -> int:
         """A further record for a row, chosen by its position and `labels`, as likely as the plan's own choice."""
@@ -249,6 +256,25 @@ class Plan:
         epoch, step = divmod(step, int(self._first_steps[-1]))
         return *shuffling.schedule(step, self._first_steps, 0, 1), epoch
 
+    def _span(self, step: int) -> tuple[_Group, int, int]:
+        """The lists that feed `step`, its first position among theirs, and how many positions its pass has left."""
+        number, turn, epoch = self._turn(step)
+        start, size = turn * self.batch_size + self.offset, self._epoch_sizes[number]
+        if self.padded_epochs or not self.training:
+            return self._groups[number], epoch * size + start, size - start
+        return self._groups[number], start, self.batch_size
+
+    def _draws(self, start: int, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each row's rank in the step that begins at `start`, its part, and which of that part's draws it takes."""
+        if self.parts == 1:
+            return rows, np.zeros(len(rows), np.int64), (start + rows) // self.repeats
+        parts, within = self.parts_of(rows)
+        ranks = within * self.parts + (parts - start) % self.parts  # The parts take the positions in rotation.
+        return ranks, parts, (start + ranks) // (self.parts * self.repeats)
+
+    def _records_at(self, group: _Group, draws: np.ndarray, parts: np.ndarray) -> np.ndarray:
+        return self._draw(group, draws, parts) if self.training and self.shuffle else self._in_order(group, draws)
+
     def parts_of(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each row's part, and its number among that part's rows."""
         height = self.batch_size // (self.parts * self.microbatches)
@@ -298,5 +324,6 @@ def make_plan(source: Source, assignment: np.ndarray | None, options: BuilderOpt
         num_epochs=options.num_epochs,
         max_examples=options.max_examples,
         drop_remainder=options.drop_remainder,
+        repeats=options.repeated_augmentation if training else 1,
         padded_epochs=training and options.num_epochs is not None and len(set(lists.buckets.tolist())) > 1,
     )

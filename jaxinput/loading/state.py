@@ -50,6 +50,7 @@ class Identity:
             "locality": plan.parts if plan.parts > 1 else None,
             "microbatches": plan.microbatches if plan.microbatches > 1 else None,
             "repeat_factor_threshold": options.repeat_factor_threshold if plan.training else None,
+            "repeated_augmentation": plan.repeats if plan.repeats > 1 else None,
             "canvas_sizes": options.canvas_schedule or None,
             # Fewer records or fewer steps move the steps of every bucket but the first.
             "max_examples": options.max_examples if bucketed and not plan.training else None,

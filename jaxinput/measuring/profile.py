@@ -10,9 +10,9 @@ import jax
 
 from jaxinput import machine
 from jaxinput.loading.loader import Loader
-from jaxinput.loading.pipeline import READ, WRITE, ThreadState
 from jaxinput.loading.prefetch.sizing import Sizing
 from jaxinput.loading.schema import aligned_bytes
+from jaxinput.loading.thread_state import READ, WRITE, ThreadState
 from jaxinput.sources.shrinking import shrinking_advice
 from jaxinput.transforms.decode import Decode
 

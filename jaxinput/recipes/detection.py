@@ -17,6 +17,10 @@ from jaxinput.transforms.affine import Degrees
 from jaxinput.transforms.base import Transform
 
 _INSTANCE_FIELDS = ("masks", "keypoints", "quads")
+_OWN_SETTINGS = {
+    "detr": ("pixel_mask", "orientation_buckets"),
+    "yolo": ("degrees", "mixup", "mosaic_until_step", "partner_group"),
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,6 +38,7 @@ class Detection(Detector):
         orientation_buckets: For "detr": train on landscape and portrait canvases, and not on a square.
         degrees, mixup, mosaic_until_step: For "yolo": the largest turn, the share of examples that are blended, and the
             first step without mosaics and blends.
+        partner_group: For "yolo": see `transforms.Combine`. Blends take groups of twice the size.
     """
 
     style: Literal["detr", "rt_detr", "yolo"] = "yolo"
@@ -46,12 +51,12 @@ class Detection(Detector):
     degrees: Degrees = 0.0
     mixup: Probability = 0.0
     mosaic_until_step: Natural | None = None
+    partner_group: Count | None = 4
 
     def validate(self) -> None:
         super().validate()
         self._layout().check_canvas(*height_width(self.image_size))
-        own = {"detr": ("pixel_mask", "orientation_buckets"), "yolo": ("degrees", "mixup", "mosaic_until_step")}
-        for style, names in own.items():
+        for style, names in _OWN_SETTINGS.items():
             for name in sorted(self.changed_settings().keys() & names) if style != self.style else ():
                 raise ConfigError(f'{name} is for style="{style}", not "{self.style}". Insert a transform instead.')
 
@@ -89,15 +94,16 @@ class Detection(Detector):
         yield self._normalize()
 
     def _yolo(self, flip: Transform | None, *, train: bool) -> Iterable[Transform | None]:
-        size, until = height_width(self.image_size), self.mosaic_until_step
+        size, group, until = height_width(self.image_size), self.partner_group, self.mosaic_until_step
         if train:
             yield t.FitLongSide(name="fit", image_size=size)
-            yield t.YoloMosaic(image_size=(2 * size[0], 2 * size[1]), until_step=until)
+            yield t.YoloMosaic(image_size=(2 * size[0], 2 * size[1]), partner_group=group, until_step=until)
             least = 0.01 if "masks" in self.keep or "quads" in self.keep else 0.1
             view = {"degrees": self.degrees, "scale_range": (0.5, 1.5), "translate": 0.1, "min_visibility": least}
             yield t.RandomAffine(name="resize", image_size=size, fit=False, **view)  # type: ignore[arg-type]
             yield t.DropSmallBoxes(min_side=2, max_aspect=100)
-            yield t.BoxMixUp(probability=self.mixup, until_step=until) if self.mixup else None
+            if self.mixup:
+                yield t.BoxMixUp(probability=self.mixup, partner_group=group and 2 * group, until_step=until)
             yield from (t.RandomHSV(), flip)
         else:
             yield t.Letterbox(image_size=size, round_up=True)

@@ -3,12 +3,14 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import grain
+import msgspec
 import numpy as np
 
 from jaxinput import counters
+from jaxinput.errors import ConfigError
 from jaxinput.example import Example
 from jaxinput.ops.deferred import Deferred
 from jaxinput.settings import Natural, Settings
@@ -86,8 +88,24 @@ class RandomMap(Transform, grain.transforms.RandomMap):
         return True
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Combine(Transform, abc.ABC):
-    """A step that needs further records. It runs in a `Loader` only, since the plan chooses them."""
+    """A step that needs further records. It runs in a `Loader` only, since the plan chooses them.
+
+    Attributes:
+        partner_group: Take them from the row's group of this many neighbouring rows, which then reads and decodes
+            each of its records once. By default they come from the whole dataset.
+    """
+
+    partner_group: Annotated[int, msgspec.Meta(ge=2, le=256)] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.partner_group is not None and self.partner_group <= self.num_extra:
+            raise ConfigError(
+                f"{type(self).__name__} joins {self.num_extra + 1} records, and partner_group={self.partner_group} "
+                f"holds fewer. Give at least {self.num_extra + 1}."
+            )
 
     @property
     @abc.abstractmethod

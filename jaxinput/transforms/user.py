@@ -73,13 +73,13 @@ class Apply(RandomMap):
 
     def _applied(self, example: Example, rng: np.random.Generator) -> Example:
         if self.key is not None:
-            result = self._call(_own(require(example, self.key, self.name)), rng)
+            result = self._call(own_copy(require(example, self.key, self.name)), rng)
             if result is None:
                 raise ConfigError(f"The step {self.name!r} returned None. It must return the new {self.key!r}.")
             return {**example, self.key: result}
         # The private fields are the built-in transforms' notes to each other, and survive a step that drops them.
         private = {key: value for key, value in example.items() if key.startswith("_")}
-        result = self._call({key: _own(value) for key, value in example.items() if key not in private}, rng)
+        result = self._call({key: own_copy(value) for key, value in example.items() if key not in private}, rng)
         if not isinstance(result, Mapping):
             raise ConfigError(
                 f"The step {self.name!r} returned {type(result).__name__}, not the example's dict. To run a "
@@ -146,11 +146,12 @@ def _name_of(function: Any) -> str:
     return name if isinstance(name, str) else getattr(function, "__name__", type(function).__name__).strip("<>")
 
 
-def _own(value: Any) -> Any:
+def own_copy(value: Any) -> Any:
+    """In NumPy arrays that may be changed in place."""
     if isinstance(value, Deferred):
         return np.asarray(value)
     if type(value) is dict:
-        return {key: _own(item) for key, item in value.items()}
+        return {key: own_copy(item) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(map(_own, value))
+        return type(value)(map(own_copy, value))
     return value.copy() if isinstance(value, np.ndarray) else value

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxinput.counters import logger
 from jaxinput.errors import ConfigError
-from jaxinput.loading.builder import Builder, Variant
+from jaxinput.loading.builder import Builder
 from jaxinput.loading.devices import meshes
 from jaxinput.loading.devices.agreement import check_agreement, host_name
 from jaxinput.loading.devices.finishing import Finisher, Spec
@@ -16,6 +16,7 @@ from jaxinput.loading.devices.meshes import Shardings
 from jaxinput.loading.devices.placement import Placement
 from jaxinput.loading.options import LoaderOptions
 from jaxinput.loading.plan import Plan
+from jaxinput.loading.variants import Variant
 from jaxinput.transforms.base import Batch, BatchStep
 
 __all__ = ["Devices", "Shardings", "Spec", "check_agreement", "host_name"]

@@ -62,6 +62,7 @@ class Sizing:
             batch_bytes=builder.batch_bytes(rows),
             remote=builder.source.remote,
             combining=builder.records_per_example > 1,
+            group_rows=builder.group_rows,
             num_workers=options.num_workers,
             num_threads=options.num_threads,
             reads_in_flight=options.reads_in_flight,
@@ -76,6 +77,7 @@ class Sizing:
         batch_bytes: int,
         remote: bool,
         combining: bool,
+        group_rows: int = 1,
         num_workers: int | None,
         num_threads: int | None,
         reads_in_flight: int | None,
@@ -84,6 +86,7 @@ class Sizing:
         """Fills in from the machine whatever is None. `rows` and `batch_bytes` are this host's.
 
         `combining` says that transforms ask for further records, which a thread reads one after another.
+        `group_rows` neighbouring rows share their records, if they are in one unit.
         """
         cores, memory = machine.usable_cores(), machine.available_memory()
         if num_workers is None:
@@ -115,8 +118,10 @@ class Sizing:
         largest = min(_UNIT_BYTES * rows // batch_bytes, _UNIT_ROWS, steps_ahead * rows // (2 * threads * processes))
         if readers:
             largest = 1 if combining else min(largest, readers // 2)
-        units = -(-rows // max(largest, 1))
-        unit_rows = -(-rows // units)
+        group_rows = min(group_rows, _UNIT_ROWS)
+        groups = -(-rows // group_rows)
+        units = -(-groups // max(largest // group_rows, 1))
+        unit_rows = min(-(-groups // units) * group_rows, rows)
         total = threads + -(-readers // unit_rows)
         return cls(
             workers=num_workers,

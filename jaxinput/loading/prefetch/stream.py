@@ -22,10 +22,10 @@ from jaxinput.errors import ConfigError
 from jaxinput.loading.builder import Builder
 from jaxinput.loading.options import LoaderOptions
 from jaxinput.loading.outcomes import Outcome
-from jaxinput.loading.pipeline import ThreadState
 from jaxinput.loading.prefetch.buffers import Buffers
 from jaxinput.loading.prefetch.sizing import Sizing
 from jaxinput.loading.prefetch.units import Filler, FillingJob, Unit, stalled
+from jaxinput.loading.thread_state import ThreadState
 from jaxinput.parallel import threads
 from jaxinput.parallel.processes import WorkerPool
 from jaxinput.parallel.shared_memory import SharedFile

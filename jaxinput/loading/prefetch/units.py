@@ -9,11 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxinput.errors import ConfigError
-from jaxinput.loading.builder import Builder, Variant
+from jaxinput.loading.builder import Builder
 from jaxinput.loading.outcomes import Outcome
-from jaxinput.loading.pipeline import ThreadState, locate
+from jaxinput.loading.pipeline import locate
 from jaxinput.loading.prefetch.buffers import slot_bytes
 from jaxinput.loading.prefetch.sizing import Threads
+from jaxinput.loading.thread_state import ThreadState
+from jaxinput.loading.variants import Variant
 from jaxinput.parallel.shared_memory import SharedFile
 from jaxinput.parallel.threads import ThreadPool
 

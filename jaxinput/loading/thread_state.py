@@ -1,0 +1,102 @@
+"""What a computing thread is doing, and how it reads records."""
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+from jaxinput import counters
+from jaxinput.example import Example
+from jaxinput.parallel.threads import ThreadPool
+
+READ, WRITE = "read", "write"
+#: A record or its error, and the repairs that it took.
+Read = tuple[Example | Exception, counters.Tally]
+
+
+class ThreadState:
+    """What one computing thread is doing, for stall reports and profiles, and how it waits for storage.
+
+    With a `gate`, the thread holds it except while it waits for storage. `readers` make several reads at once.
+    """
+
+    def __init__(
+        self,
+        gate: threading.Semaphore | None = None,
+        stop: threading.Event | None = None,
+        readers: ThreadPool | None = None,
+    ) -> None:
+        self._gate, self._stop, self._readers = gate, stop or threading.Event(), readers
+        self._fetched: dict[int, Read] = {}
+        self.record: int | None = None
+        self.stage = READ
+        self.since = 0.0
+        self.seconds_per_row = math.inf  # Of late.
+
+    def holding(self, record: int, example: Example | None) -> Self:
+        """Lets the next `read` of `record` give `example`, if there is one."""
+        if example is not None:
+            self._fetched[record] = example, counters.Tally()
+        return self
+
+    def enter(self, stage: str) -> None:
+        self.stage = stage
+
+    def take(self, record: int | None) -> None:
+        if self._stop.is_set():
+            raise InterruptedError("The iterator was closed.")
+        self.record, self.since = record, time.monotonic()
+
+    def fetch(self, source: Any, records: Sequence[int]) -> None:
+        """Reads the records all at once for `read` to find, if there are readers."""
+        if self._readers is None or len(records) < 2:
+            return
+        self.enter(READ)
+        records, self._fetched = list(dict.fromkeys(records)), {}
+        with self._waiting():
+            self.take(records[0])
+            announced = source.announce(records)
+            futures = [] if announced else [self._readers.submit(_read, source, record) for record in records]
+            for number, record in enumerate(records):
+                self.take(record)
+                self._fetched[record] = _read(source, record) if announced else futures[number].result()
+
+    def read(self, source: Any, record: int) -> Example:
+        if record in self._fetched:
+            example, repairs = self._fetched.pop(record)
+            repairs.replay()
+            if isinstance(example, Exception):
+                raise example
+            return example
+        if self._gate is None:
+            return source[record]
+        with self._waiting():
+            return source[record]
+
+    @contextlib.contextmanager
+    def locking(self, lock: Any) -> Iterator[None]:
+        """Holds `lock`. It is awaited without the gate, which its holder may need."""
+        with contextlib.ExitStack() as held:
+            with self._waiting():
+                held.enter_context(lock)
+            yield
+
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        if self._gate:
+            self._gate.release()
+        try:
+            yield
+        finally:
+            if self._gate:
+                self._gate.acquire()
+
+
+def _read(source: Any, record: int) -> Read:
+    with counters.collecting() as repairs:
+        try:
+            return source[record], repairs
+        except Exception as error:  # It is raised, or skipped, when its row is reached.
+            return error, repairs
