@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxinput.counters import logger
 from jaxinput.errors import ConfigError
+from jaxinput.fields import Target
 from jaxinput.loading import hosts, originals
 from jaxinput.loading.builder import Builder
 from jaxinput.loading.devices import Devices, Shardings, Spec, check_agreement
@@ -23,7 +24,8 @@ from jaxinput.loading.plan import Plan
 from jaxinput.loading.state import Identity
 from jaxinput.recipes.base import Mode, Recipe
 from jaxinput.settings import Size
-from jaxinput.transforms.base import Batch
+from jaxinput.transforms.base import Batch, Transform
+from jaxinput.transforms.declaring import DeclareFields
 
 _REMEMBERED_STEPS = 64
 _NO_SLICES = (
@@ -125,6 +127,8 @@ class Loader(grain.IterDataset[Batch]):
         self.delivered: collections.deque[tuple[Builder, int]] = collections.deque(maxlen=_REMEMBERED_STEPS)
         self.identity = Identity(self.builder, self.options)
         _check_plan(self.builder.plan)
+        if _declares_targets(self.builder.transforms):  # Only an example can tell which transform makes them.
+            self.builder.learn(0, self.devices.rows)
 
     @property
     def rows(self) -> np.ndarray:
@@ -236,6 +240,11 @@ class Loader(grain.IterDataset[Batch]):
     def _learn(self, step: int) -> None:
         self.builder.learn(step, self.devices.rows)
         self.devices.prepare(self.builder)
+
+
+def _declares_targets(transforms: Sequence[Transform]) -> bool:
+    declarations = (each.fields for each in transforms if isinstance(each, DeclareFields))
+    return any(isinstance(kind, Target) for fields in declarations for kind in fields.values())
 
 
 def _check_plan(plan: Plan) -> None:

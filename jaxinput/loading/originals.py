@@ -18,7 +18,7 @@ from jaxinput.ops.box_formats import BoxFormat
 from jaxinput.ops.warp import Warp, boxes_back, points_back
 from jaxinput.parallel import parallel_map
 from jaxinput.recipes.base import MODES
-from jaxinput.transforms.base import Batch
+from jaxinput.transforms.base import Batch, Transform
 from jaxinput.transforms.box_formats import format_of
 from jaxinput.transforms.tracing import CLASSES, traced
 
@@ -51,8 +51,7 @@ class WayBack(NamedTuple):
 
 def ways_back(builder: Builder, places: Iterable[tuple[int, int, int]]) -> list[WayBack]:
     """For each (record, step, row)."""
-    # Predictions have the form of the labelled modes' boxes, also where this mode has none.
-    every_step = [each for mode in (builder.options.mode, *MODES) for each in builder.recipe.transforms(mode)]
+    every_step = _every_step(builder)
     list_of = functools.cache(lambda variant: traced(builder.transforms_of(variant)))
 
     def way_back(place: tuple[int, int, int]) -> WayBack:
@@ -94,6 +93,8 @@ def to_original(
     """See `Loader.to_original`."""
     if boxes is None and points is None:
         raise ConfigError("to_original was given nothing to take back. Pass boxes=, points= or both.")
+    if boxes is not None:
+        _check_form(builder)
     leading = (index := on_host(batch["index"])).shape
     boxes, points = _checked("boxes", boxes, leading, (4,)), _checked("points", points, leading, (2, 3))
     index, records = index.ravel(), index.ravel().tolist()
@@ -120,6 +121,22 @@ def on_host(array: Any) -> np.ndarray:
         with jax.transfer_guard("allow"):
             return multihost_utils.process_allgather(array, tiled=True)
     return np.asarray(jax.device_get(array))
+
+
+def _every_step(builder: Builder) -> list[Transform]:
+    """Predictions have the form of the labelled modes' boxes, also where this mode has none."""
+    return [each for mode in (builder.options.mode, *MODES) for each in builder.recipe.transforms(mode)]
+
+
+def _check_form(builder: Builder) -> None:
+    """Refuses boxes that may be a model's, in the form that it learns, or else the batch's, in another."""
+    mode = builder.options.mode
+    own, learnt = (format_of(steps, {}, (2, 2)) for steps in (builder.recipe.transforms(mode), _every_step(builder)))
+    if mode != "predict" and own != learnt:
+        raise ConfigError(
+            f"The recipe converts boxes in another mode, but not in {mode} mode, so to_original cannot tell which "
+            "form these have. End the lists alike: keep SSD's 'ground_truth', or give FormatBoxes to every mode."
+        )
 
 
 def _checked(name: str, values: Any, leading: tuple[int, ...], widths: tuple[int, ...]) -> np.ndarray | None:

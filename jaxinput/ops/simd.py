@@ -197,3 +197,22 @@ def fence(_: Any) -> Any:
         builder.fence("seq_cst")
 
     return types.void(), emit
+
+
+@intrinsic
+def standardize_eight(_: Any, pixels: Any, at: Any, mirrored: Any, levels: Any, out: Any, to: Any) -> Any:
+    """`out[to : to + 24] = (bytes - levels[0]) / levels[1]`, for eight RGB pixels that begin `at` bytes into `pixels`.
+
+    `levels` is float32 [2, 24]. With `mirrored`, the pixels are written in reverse order.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        floats = ir.VectorType(_FLOAT, 24)
+        values = _load(builder, _pointer(context, builder, pixels, args[0], args[1], ir.VectorType(ir.IntType(8), 24)))
+        backwards = ir.Constant(ir.VectorType(_INT, 24), [3 * (7 - lane // 3) + lane % 3 for lane in range(24)])
+        values = builder.select(args[2], builder.shuffle_vector(values, values, backwards), values)
+        mean, stddev = (_load(builder, _pointer(context, builder, levels, args[3], _INT(n), floats)) for n in (0, 24))
+        result = builder.fdiv(builder.fsub(builder.uitofp(values, floats), mean), stddev)
+        builder.store(result, _pointer(context, builder, out, args[4], args[5], floats), align=1)
+
+    return types.void(pixels, types.intp, types.boolean, levels, out, types.intp), emit

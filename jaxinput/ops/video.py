@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxinput.errors import DataError
+from jaxinput.ops import simd
 from jaxinput.ops import warp_parts as parts
 from jaxinput.ops.deferred import Deferred, Expander
 from jaxinput.ops.image import DeferredImage
@@ -48,9 +49,14 @@ class DeferredClip(Deferred):
         if self.dtype == _UINT8 and self.scaling == Scaling() and self.frames.strides[2:] == out.strides[2:]:
             out[...] = self.frames  # Whole rows are copied, which is faster still.
             return
-        frames, table = self.frames.view(), _table(self.scaling, self.shape[3], self.dtype)
+        frames = self.frames.view()
         frames.flags.writeable = False  # Numba would compile writable input separately.
-        _look_up(frames, table, out.reshape(-1).view(table.dtype))
+        is_packed_rgb = frames.shape[3] == 3 and frames.strides[2:] in ((3, 1), (-3, 1))
+        if self.dtype == _FLOAT32 and is_packed_rgb and frames.shape[2] >= 8:
+            _standardize(frames, _levels(self.scaling), out.reshape(-1))
+        else:
+            table = _table(self.scaling, self.shape[3], self.dtype)
+            _look_up(frames, table, out.reshape(-1).view(table.dtype))
 
     def compact(self, key: str, capacity: int) -> dict[str, Any] | None:
         return {key: DeferredClip(self.frames, Scaling(), _UINT8)} if self.frames.dtype == _UINT8 else None
@@ -86,6 +92,28 @@ def _table(scaling: Scaling, channels: int, dtype: np.dtype) -> np.ndarray:
     """[C, 256]: the bits of each byte's result. One kernel then serves every dtype, and rounds as NumPy does."""
     values = scaling(np.arange(256).repeat(channels).reshape(256, channels), dtype)
     return np.ascontiguousarray(values.T).view(f"u{dtype.itemsize}")
+
+
+@functools.lru_cache(maxsize=64)
+def _levels(scaling: Scaling) -> np.ndarray:
+    """[2, 24]: the mean and the deviation for each byte of eight pixels."""
+    return np.array([np.resize(scaling.mean, 24), np.resize(scaling.stddev, 24)], _FLOAT32)
+
+
+@kernel
+def _standardize(frames: np.ndarray, levels: np.ndarray, out: np.ndarray) -> None:
+    """The usual case of `_look_up`, with vector instructions: RGB pixels side by side, in either order, to float32."""
+    count, height, width, _ = frames.shape
+    if len(out) != frames.size:
+        raise ValueError("The clip does not fit its row.")
+    frame_stride, row_stride, pixel_stride, _ = frames.strides
+    mirrored = pixel_stride < 0
+    for t in range(count):
+        for y in range(height):
+            row, line = t * frame_stride + y * row_stride + 7 * pixel_stride * mirrored, (t * height + y) * width
+            for start in range(0, width, 8):
+                x = min(start, width - 8)  # The last eight may overlap those before.
+                simd.standardize_eight(frames, row + x * pixel_stride, mirrored, levels, out, 3 * (line + x))
 
 
 @kernel

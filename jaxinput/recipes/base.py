@@ -12,7 +12,7 @@ from jaxinput.example import noted
 from jaxinput.fields import STANDARD, Declared, declared
 from jaxinput.recipes import applying
 from jaxinput.recipes.buckets import Buckets
-from jaxinput.recipes.preparing import asking, prepared
+from jaxinput.recipes.preparing import asking, prepared, warn_of_two_scales
 from jaxinput.settings import FloatName, Settings, convert, unknown_name
 from jaxinput.source import Source
 from jaxinput.transforms.base import Combine, Transform
@@ -118,6 +118,8 @@ class Recipe(Settings):
         steps, outputs = self.transforms(mode), self._outputs(mode)
         self._check(source, mode)
         self._warn_of_augmented_evaluation(mode)
+        if mode != "train":
+            warn_of_two_scales(steps, outputs)
         # A built-in recipe's own keys need no watching, which saves the presets a transform.
         own = outputs if isinstance(self, PlainList) or not _is_built_in(self) else STANDARD.keys() & outputs
         declaration = DeclareFields(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxinput.counters import logger
 from jaxinput.errors import ConfigError
 from jaxinput.fields import STANDARD, Declared, Points
 from jaxinput.source import Source
@@ -25,6 +26,7 @@ from jaxinput.transforms.label_maps import CleanLabelMap
 from jaxinput.transforms.labels import Labeller
 from jaxinput.transforms.pads import Pad
 from jaxinput.transforms.photometric import Repaint
+from jaxinput.transforms.resizes import Squeeze
 from jaxinput.transforms.small_boxes import DropSmallBoxes
 from jaxinput.transforms.user import is_users
 from jaxinput.transforms.warping import Geometric
@@ -73,6 +75,18 @@ def asking(transforms: Sequence[Transform], keys: Sequence[str]) -> list[Transfo
         first = int(bool(transforms) and isinstance(transforms[0], DeclareFields))
         return [*transforms[:first], ChooseFields(fields=fields), *transforms[first:]]
     return [dataclasses.replace(each, fields=fields) if isinstance(each, Decode) else each for each in transforms]
+
+
+def warn_of_two_scales(transforms: Sequence[Transform], outputs: Sequence[str]) -> None:
+    """A recipe's `image_scales` is one factor, which cannot undo a squeeze."""
+    for each in transforms if "image_scales" in outputs else ():
+        if isinstance(each, Squeeze):
+            logger.warning(
+                "Squeeze (%r) scales height and width by different factors, so `image_scales` is absent, or holds for "
+                "the height alone, and `groundtruth_data` is not in the original's pixels. Use "
+                "loader.to_original(batch, boxes=boxes) or CocoEvaluator.",
+                each.name,
+            )
 
 
 def _check_place(transform: Transform, earlier: Sequence[Transform]) -> None:

@@ -131,7 +131,10 @@ class FitLongSide(Resize, Deterministic):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Squeeze(Resize, Deterministic):
-    """Resizes the whole image to exactly `image_size`. Boxes keep their fractions of it."""
+    """Resizes the whole image to exactly `image_size`. Boxes keep their fractions of it.
+
+    It adds no `image_scales`, since each axis has a factor of its own. `Loader.to_original` undoes it.
+    """
 
     @property
     def output_size(self) -> Shape:

@@ -23,6 +23,7 @@ from jaxinput.example import (
 )
 from jaxinput.ops import warp_parts as parts
 from jaxinput.ops.deferred import Padded
+from jaxinput.ops.image import DeferredImage
 from jaxinput.ops.masks import DeferredMasks
 from jaxinput.ops.picture import Size
 from jaxinput.ops.video import DeferredClip, move_frames
@@ -56,13 +57,12 @@ class Geometric(RandomMap):
         output_size = None
 
     def random_map(self, example: Example, rng: np.random.Generator) -> Example:
-        subject = "video" if "image" not in example and "video" in example else self.subject
-        size = frames_of(example).shape[1:3] if subject == "video" else image_of(example).size
-        warp = self.warp(size, example, rng)
-        if not isinstance(warp, Warp) or warp.size != size:
-            found = f"a Warp from {warp.size}" if isinstance(warp, Warp) else type(warp).__name__
-            raise ConfigError(f"{self.name!r}: warp() returned {found}. It must return a Warp that starts from `size`.")
-        return warped(example, warp, subject=subject)
+        if self.subject == "video" or ("image" not in example and "video" in example):
+            frames = frames_of(example)
+            return _warped_clip(example, _drawn(self, frames.shape[1:3], example, rng), frames)
+        image = image_of(example)
+        warp = _drawn(self, image.size, example, rng)
+        return warped(example, warp, moved=_moved_image(example, warp, image))
 
 
 class Deterministic(Geometric, grain.transforms.Map):
@@ -79,8 +79,47 @@ class Deterministic(Geometric, grain.transforms.Map):
         return self.map(example)
 
 
-def warped(example: Example, warp: Warp, *, subject: str = "image", moved: Any = None) -> Example:
-    """A new example with every field moved by its kind. `moved` is the `subject`, if the caller has moved it."""
+def warped(example: Example, warp: Warp, *, moved: Any = None) -> Example:
+    """A new example with every field moved by its kind. `moved` is the image, if the caller has moved it."""
+    result = _followed(example, warp)
+    if warp.parts:
+        result["image"] = _moved_image(example, warp, image_of(example)) if moved is None else moved
+        if not _pads_in_place(warp):
+            _report(result, result[GEOMETRY].warps)
+    return result
+
+
+def _drawn(transform: Geometric, size: Size, example: Example, rng: np.random.Generator) -> Warp:
+    warp = transform.warp(size, example, rng)
+    if not isinstance(warp, Warp) or warp.size != size:
+        found = f"a Warp from {warp.size}" if isinstance(warp, Warp) else type(warp).__name__
+        raise ConfigError(
+            f"{transform.name!r}: warp() returned {found}. It must return a Warp that starts from `size`."
+        )
+    return warp
+
+
+def _moved_image(example: Example, warp: Warp, image: DeferredImage) -> DeferredImage:
+    return move_picture(warp if image.from_bytes else _filled(warp, example, image.pixels), image)
+
+
+def _warped_clip(example: Example, warp: Warp, frames: np.ndarray) -> Example:
+    moved = {"video": move_frames(frames, _filled(warp, example, frames))} if warp.parts else {}
+    if "image" in example:  # The other fields are the image's.
+        return {**example, **moved}
+    if ("boxes" in example or "masks" in example) and not _has_clip_boxes(example):
+        example = dict(example)
+        for key in ("boxes", "masks"):
+            if key in example:
+                moved[key] = example.pop(key)
+                if warp.parts and is_kept(example, key):
+                    message = f"{key!r} does not follow the video: it is not one row per instance."
+                    counters.count(f"{key}_not_moved", message)
+    return {**_followed(example, warp), **moved}
+
+
+def _followed(example: Example, warp: Warp) -> Example:
+    """The example with all but its image or video moved. It is a new one if the warp has parts."""
     geometry, kinds = geometry_of(example), located_fields(example, warp.size)
     if not (warp.parts or kinds):
         return example
@@ -90,40 +129,19 @@ def warped(example: Example, warp: Warp, *, subject: str = "image", moved: Any =
             f"The targets of {targets!r} cannot follow a later flip, crop, resize or pad. Put that transform earlier."
         )
     result = dict(example)
-    unmoved: Example = {}
-    if subject == "video":
-        frames = frames_of(example)
-        result["video"] = move_frames(frames, _filled(warp, example, frames))
-        if "image" in example:
-            return result  # The other fields are the image's.
-        if not _has_clip_boxes(example):
-            unmoved = {key: result.pop(key) for key in ("boxes", "masks") if key in example}
-            for key in (key for key in unmoved if is_kept(example, key)):
-                counters.count(
-                    f"{key}_not_moved", f"{key!r} does not follow the video: it is not one row per instance."
-                )
-    elif warp.parts:
-        image = image_of(example)
-        result["image"] = (
-            move_picture(warp if image.from_bytes else _filled(warp, example, image.pixels), image)
-            if moved is None
-            else moved
-        )
     for key, kind in kinds.items():
         if not (in_place and type(example[key]) is Padded):
             result[key] = kind.warped(key, example[key], warp)
     if not warp.parts:
-        return result | unmoved
+        return result
     if geometry.kept:
         warn_of_undeclared(example, warp, kinds, in_place=in_place)
     if "masks" in result:
         result["masks"] = move_picture(warp, DeferredMasks.of(example["masks"], warp.size))
     earlier = geometry.warps if geometry.warps and geometry.warps[-1].output_size == warp.size else ()
-    result[GEOMETRY] = geometry._replace(warps=(warps := (*earlier, warp)))
-    if subject == "image" and not in_place:
-        _report(result, warps)
+    result[GEOMETRY] = geometry._replace(warps=(*earlier, warp))
     if "boxes" not in result or in_place:
-        return result | unmoved
+        return result
     before = result["boxes"] = boxes_of(example)
     boxes, rows = move_boxes(warp, before)
     result = result if rows is None else select_instances(result, rows)

@@ -306,3 +306,19 @@ def test_a_geometric_transform_may_have_a_setting_named_output_size():
 
     recipe = SMALL.replace("pad", Stretch(output_size=256))
     assert first(SCENES, recipe)["cls_targets_3"].shape[1:] == recipe.anchors.level_shapes[3] == (32, 32, 9)
+
+
+def test_a_squeeze_in_place_of_the_resize_says_that_image_scales_is_gone(shapes, caplog):
+    Loader(shapes, SMALL, global_batch_size=8, mode="eval")
+    assert "image_scales" not in caplog.text
+    Loader(shapes, SMALL.replace("resize", t.Squeeze(image_size=128)), global_batch_size=8, mode="eval")
+    assert "`image_scales` is absent" in caplog.text and "to_original" in caplog.text
+
+
+def test_boxes_that_may_be_pixels_or_fractions_have_no_way_back(shapes):
+    loader = Loader(shapes, recipes.SSD(), global_batch_size=8, mode="eval")
+    batch = loader.batch_at(0)
+    np.testing.assert_allclose(loader.to_original(batch, boxes=batch["boxes"])[0, 0], shapes[0]["boxes"][0], atol=0.01)
+    in_pixels = Loader(shapes, recipes.SSD().remove("ground_truth"), global_batch_size=8, mode="eval")
+    with pytest.raises(ConfigError, match="cannot tell which.*ground_truth"):
+        in_pixels.to_original(batch, boxes=in_pixels.batch_at(0)["boxes"])

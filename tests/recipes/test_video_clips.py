@@ -1,4 +1,5 @@
 import functools
+import itertools
 import tracemalloc
 
 import h5py
@@ -76,6 +77,15 @@ def test_a_deferred_clip_equals_numpy_to_the_bit(channels, stored, dtype, steps)
     mean, stddev = (10.5, 20.0, 30.25)[:channels], (58.395, 57.12, 255.0)[:channels]
     expected = ((frames.astype(np.float32) - np.float32(mean)) / np.float32(stddev)).astype(dtype)
     assert np.asarray(DeferredClip(frames, Scaling(mean, stddev)).astype(dtype)).tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("scaling", [Scaling(0.0, 255.0), Scaling((10.5, 20.0, 30.25), (58.395, 57.12, 255.0))])
+def test_rgb_bytes_of_any_width_and_direction_equal_numpy_to_the_bit(scaling):
+    stored = clips(1, (3, 5, 27, 3))[0]["video"]
+    for width, *steps in itertools.product(range(7, 27), *[(1, -1)] * 4):
+        frames = stored[:, :, 1 : 1 + width][tuple(slice(None, None, step) for step in steps)]
+        expected = (frames.astype(np.float32) - np.float32(scaling.mean)) / np.float32(scaling.stddev)
+        assert np.asarray(DeferredClip(frames, scaling)).tobytes() == expected.tobytes()
 
 
 @pytest.mark.parametrize("channels", [1, 3])

@@ -180,7 +180,7 @@ def test_a_target_refuses_to_be_warped():
     recipe = small(fields={"centres": fields.Target()})
     assert first(SCENES, recipe.insert(centres, after="pad"))["centres"].shape == (8, 4, 4)
     with pytest.raises(ConfigError, match="'centres' is a target"):
-        first(SCENES, recipe.insert(centres, before="pad"))
+        Loader(SCENES, recipe.insert(centres, before="pad"), global_batch_size=8)
 
 
 @pytest.mark.parametrize(("key", "reason"), [("segment_map", "clash"), ("corner", "per_instance")])
