@@ -29,7 +29,7 @@ def strided(values: Any, step: int) -> np.ndarray:
     """`values[::step, ::step]`, without rendering the rest of a deferred map."""
     if not isinstance(values, DeferredMap) or values.extent != values.size or values.projection is not None:
         return np.asarray(values)[::step, ::step]
-    rows, columns = values.rows.nearest()[::step], values.columns.nearest()[::step]
+    rows, columns = values.rows.nearest(as_image=True)[::step], values.columns.nearest(as_image=True)[::step]
     return values.values.take(rows, axis=0).take(columns, axis=1)
 
 

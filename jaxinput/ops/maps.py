@@ -54,9 +54,9 @@ class DeferredMap(Picture):
         stored, canvas = values.reshape(len(values), -1).view(bits), out.reshape(len(out), -1).view(bits)
         stored.flags.writeable = False  # Numba would compile writable input separately.
         depth = stored.shape[1] // values.shape[1]
-        columns = self.columns.nearest()
+        columns = self.columns.nearest(as_image=True)
         columns = (columns if depth == 1 else (columns[:, None] * depth + np.arange(depth)).ravel()).astype(np.uint32)
-        _take(stored, self.rows.nearest(), columns, canvas, self.origin[0], self.origin[1] * depth)
+        _take(stored, self.rows.nearest(as_image=True), columns, canvas, self.origin[0], self.origin[1] * depth)
 
     def _flattened(self) -> Self:
         return type(self)(np.asarray(self), self.fill, nearest=self.nearest)

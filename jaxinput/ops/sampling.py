@@ -92,16 +92,24 @@ class Axis(NamedTuple):
             reduction,
         )
 
-    def nearest(self) -> np.ndarray:
-        """For each shown sample, the one stored sample that nearest-neighbour resizing takes."""
+    def nearest(self, *, as_image: bool = False) -> np.ndarray:
+        """For each shown sample, the one stored sample that nearest-neighbour resizing takes.
+
+        "legacy" rounds down, half a sample away from its own image. `as_image` takes the sample that weighs most there.
+        """
         source, shown = self.source, self.shown
         spans = (source.start, source.step, len(source)), (shown.start, shown.step, len(shown))
-        return _nearest(*spans, self.size, _CODES[self.method], self.window)
+        return _nearest(*spans, self.size, _CODES[self.method], self.window, as_image)
 
 
 @small_kernel
 def _nearest(
-    source: tuple[int, int, int], shown: tuple[int, int, int], size: int, method: int, window: tuple[float, float]
+    source: tuple[int, int, int],
+    shown: tuple[int, int, int],
+    size: int,
+    method: int,
+    window: tuple[float, float],
+    as_image: bool,
 ) -> np.ndarray:
     f32, (start, step, count) = np.float32, source
     stride, shift = f32((window[1] - window[0]) / max(size - 1, 1)), f32(0.0 if method == _LEGACY else 0.5)
@@ -111,7 +119,7 @@ def _nearest(
         if method == _CORNERS:
             position = (f32(window[0]) + d * stride) * f32(count - 1) + f32(0.5)
         else:
-            position = (d + shift) * (f32(count) / f32(size))
+            position = (d + shift) * (f32(count) / f32(size)) + f32(0.5 if as_image and method == _LEGACY else 0)
         index[n] = start + step * min(max(int(position), 0), count - 1)
     return index
 

@@ -320,5 +320,5 @@ def test_boxes_that_may_be_pixels_or_fractions_have_no_way_back(shapes):
     batch = loader.batch_at(0)
     np.testing.assert_allclose(loader.to_original(batch, boxes=batch["boxes"])[0, 0], shapes[0]["boxes"][0], atol=0.01)
     in_pixels = Loader(shapes, recipes.SSD().remove("ground_truth"), global_batch_size=8, mode="eval")
-    with pytest.raises(ConfigError, match="cannot tell which.*ground_truth"):
+    with pytest.raises(ConfigError, match=r"cannot tell which.*ground_truth"):
         in_pixels.to_original(batch, boxes=in_pixels.batch_at(0)["boxes"])

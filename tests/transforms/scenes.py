@@ -1,5 +1,7 @@
 """Pictures whose objects can be found by colour, with a field of every kind, and the checks that these lie on them."""
 
+import math
+
 import numpy as np
 from scipy import ndimage
 
@@ -60,13 +62,17 @@ def bounds(region):
     return np.array([rows.min(), columns.min(), rows.max() + 1, columns.max() + 1])
 
 
-def assert_on_objects(row, *, tight=True, whole=True):
-    """Returns how many instances were seen. Boxes are `tight` unless turned; `whole` says no object was dropped."""
-    found, seen = found_by_colour(row["images"]), 0
+def assert_on_objects(row, *, tight=True, whole=True, blur=0):
+    """Returns how many instances were seen. Boxes are `tight` unless turned; `whole` says no object was dropped.
+
+    Resampling may have moved edges by `blur` pixels. Up to 4 are always allowed for.
+    """
+    found, seen, reach = found_by_colour(row["images"]), 0, max(blur, 4)
+    half = math.ceil(reach / 2)  # An erosion takes this much from both sides of a strip.
     for number in range(len(COLOURS)):
-        inside = core(found == number)
-        assert not core((row["parts"] == number) != (found == number), 2).any()
-        assert not core((found == number) & (np.abs(row["heat"] - (10 * number, -5 * number)) > 4).any(axis=2), 2).any()
+        inside, heat = core(found == number, half + 1), np.abs(row["heat"] - (10 * number, -5 * number))
+        assert not core((row["parts"] == number) != (found == number), half).any()
+        assert not core((found == number) & (heat > 4).any(axis=2), half).any()
         if whole and number and inside.any():
             assert row["masks"][row["classes"] == number].any(axis=0)[inside].all()
     for box, number, mask, tips in zip(row["boxes"], row["classes"], row["masks"], row["tips"], strict=True):
@@ -74,14 +80,14 @@ def assert_on_objects(row, *, tight=True, whole=True):
             assert not mask.any()
             assert not tips[:, 2].any()
             continue
-        assert not core((mask > 0) & (found != number)).any()
-        near = ndimage.binary_dilation(found == number, iterations=3)
+        assert not core((mask > 0) & (found != number), half + 1).any()
+        near = ndimage.binary_dilation(found == number, iterations=half + 1)
         visible = tips[:, 2] > 0
         if core(mask).any():
             seen += 1
             slack = (bounds(mask) - box) * (1, 1, -1, -1)
-            assert slack.min() > -4
-            assert not tight or slack.max() < 4
+            assert slack.min() > -reach
+            assert not tight or slack.max() < reach
             assert all(near[min(int(y), len(near) - 1), min(int(x), near.shape[1] - 1)] for y, x, _ in tips[visible])
         assert ((tips[visible, :2] >= 0) & (tips[visible, :2] <= found.shape)).all()
         if visible.all():  # Left, right and lower keep their sense of rotation only if a mirror swaps the pair.

@@ -1,6 +1,8 @@
 """Any geometric and combining transforms, in any order and place, are refused or leave every field on its object."""
 
 import collections
+import itertools
+import os
 import random
 
 import jax
@@ -9,6 +11,7 @@ import pytest
 
 from jaxinput import ConfigError, DataError, Loader, recipes
 from jaxinput import transforms as t
+from jaxinput.example import geometry_of
 from jaxinput.ops.augment.operations import Step
 from jaxinput.ops.augment.tables import POLICIES
 from tests.transforms.scenes import FIELDS, SCENES, assert_on_objects, rows_of
@@ -43,6 +46,9 @@ UPRIGHT = [
     t.Letterbox(image_size=128),
     t.Letterbox(image_size=(96, 112), fill=None),
     t.RandomAffine(scale_range=(0.8, 1.3), translate=0.2),
+    t.RandomAffine(image_size=128, fit=False, scale_range=(0.8, 1.2)),
+    t.MultiScale(short_sides=(80, 96), max_side=128),
+    t.RandomSizeCrop(short_sides=(100,), side_range=(80, 100)),
     darken_a_corner,
 ]
 TURNING = [
@@ -51,21 +57,10 @@ TURNING = [
     t.RandomAffine(degrees=30, interpolation="nearest"),
     t.AutoAugment(policy="test"),
 ]
-DROPPING = [t.RandomIoUCrop(image_size=112, min_side=0.6)]
+DROPPING = [t.RandomIoUCrop(image_size=112, min_side=0.6), t.RandomZoomCrop(image_size=80, zoom_range=(1, 1.3))]
 COMBINING = [t.Mosaic(scale_range=(0.7, 1)), t.Mosaic(probability=0.5), t.CopyPaste(), t.MixUp(), t.CutMix()]
+COMBINING += [t.YoloMosaic(image_size=128), t.BoxMixUp()]
 POOL = [*UPRIGHT, *TURNING, *DROPPING, *COMBINING]
-#: Each of these leads the lists from this seed on.
-DETECTORS_FROM = 248
-DETECTORS = [
-    t.RandomZoomCrop(image_size=80, zoom_range=(1, 1.3)),
-    t.YoloMosaic(image_size=128),
-    t.BoxMixUp(),
-    t.RandomAffine(image_size=128, fit=False, scale_range=(0.8, 1.2)),
-    t.MultiScale(short_sides=(80, 96), max_side=128),
-    t.RandomSizeCrop(short_sides=(100,), side_range=(80, 100)),
-]
-DROPPING += DETECTORS[:1]
-COMBINING += DETECTORS[1:3]
 
 KEPT = {"fields": FIELDS, "keep": ["boxes", "classes", "masks"], "max_instances_per_image": 24}
 RECIPES = [
@@ -86,12 +81,12 @@ def only_moves(monkeypatch):
 def test_the_pool_has_every_public_geometric_and_combining_transform():
     public = [getattr(t, name) for name in t.__all__]
     kinds = {each for each in public if isinstance(each, type) and issubclass(each, t.Geometric | t.Combine)}
-    assert kinds - set(map(type, POOL + DETECTORS)) == {t.Geometric, t.Combine, t.CropVideo, t.FlipVideo, t.ResizeVideo}
+    assert kinds - set(map(type, POOL)) == {t.Geometric, t.Combine, t.CropVideo, t.FlipVideo, t.ResizeVideo}
 
 
 def drawn_recipe(seed):
-    rng, firsts = random.Random(seed), POOL if seed < DETECTORS_FROM else DETECTORS
-    recipe, chosen = rng.choice(RECIPES), [firsts[seed % len(firsts)], *rng.choices(POOL, k=rng.randint(0, 2))]
+    rng = random.Random(seed)
+    recipe, chosen = rng.choice(RECIPES), [POOL[seed % len(POOL)], *rng.choices(POOL, k=rng.randint(0, 2))]
     for transform in chosen:
         names = [each.name for each in recipe.transforms("train")]
         last = names.index("label_anchors") if rng.random() < 0.9 else len(names) - 1
@@ -118,6 +113,25 @@ def assert_leads_back(loader, batch, *, tight):
                 assert len(rows) < 50 or np.abs(np.r_[shown.min(0), shown.max(0)] - boxes[at, slot]).max() < 5
 
 
+def blur_of(loader, record, step, row):
+    """Each resampling moves an edge by up to one of the pixels that it reads, and later ones magnify that."""
+    blur = 0
+    for warp in geometry_of(loader.builder.run(record, step, row)).warps:
+        for part in warp.parts:
+            matrix = part.matrix()
+            resamples = getattr(part, "method", None) is not None or hasattr(part, "move")
+            blur = (blur + resamples) * np.linalg.norm(matrix[:2, :2] / matrix[2, 2], 2)
+    return blur
+
+
+def cuts_covered_objects(steps):
+    """What a paste leaves of an object is no rectangle, so a later cut can leave its box too large."""
+    later = list(itertools.dropwhile(lambda each: not isinstance(each, t.CopyPaste), steps))[1:]
+    return any(
+        isinstance(each, t.Geometric | t.Combine) and not isinstance(each, t.Pad | t.RandomFlip) for each in later
+    )
+
+
 def check(seed):
     recipe, chosen = drawn_recipe(seed)
     options = {"global_batch_size": 2, "seed": seed, "sharding": one_device()}
@@ -129,7 +143,9 @@ def check(seed):
         return {"refused": 1}
     tight, combined = not any(each in TURNING for each in chosen), any(each in COMBINING for each in chosen)
     whole = not combined and not any(each in DROPPING for each in chosen)
-    seen = sum(assert_on_objects(row, tight=tight, whole=whole) for row in rows_of(batch))
+    tight, seen = tight and not cuts_covered_objects(recipe.transforms("train")), 0
+    for at, row in enumerate(rows_of(batch)):
+        seen += assert_on_objects(row, tight=tight, whole=whole, blur=blur_of(loader, int(row["index"]), seed, at))
     if not combined:
         assert_leads_back(loader, batch, tight=tight)
     compact = Loader(SCENES, recipe, compact=True, **options)
@@ -152,14 +168,14 @@ REFUSALS = (
 
 
 def one_device():
-
     return jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], ("data",)), jax.P("data"))
 
 
-@pytest.mark.parametrize("first", range(0, 310, 62))
-def test_a_list_is_refused_or_right(first):
-    totals = collections.Counter()
-    for seed in range(first, first + 62):
+@pytest.mark.parametrize("part", range(4))
+def test_a_list_is_refused_or_right(part):
+    """FIRST_SEED in the environment draws other lists."""
+    totals, first = collections.Counter(), int(os.environ.get("FIRST_SEED", "0")) + 2 * len(POOL) * part
+    for seed in range(first, first + 2 * len(POOL)):
         try:
             totals.update(check(seed))
         except AssertionError as error:
@@ -167,3 +183,11 @@ def test_a_list_is_refused_or_right(first):
             raise
     assert totals["right"] > totals["refused"] > 0
     assert totals["instances"] > 3 * totals["right"]
+
+
+@pytest.mark.parametrize("interpolation", ["legacy", "half_pixel"])
+def test_a_label_map_takes_the_sample_that_weighs_most_in_the_image(interpolation):
+    ramp = np.tile(np.arange(0, 200, 10, dtype=np.uint8), (4, 1))
+    example = {"image": np.stack([ramp] * 3, axis=-1), "label_map": ramp}
+    moved = t.Squeeze(image_size=(4, 67), interpolation=interpolation).map(example)
+    assert np.abs(np.asarray(moved["image"], np.float32)[..., 0] - np.asarray(moved["label_map"])).max() <= 5
