@@ -23,7 +23,7 @@ from jaxinput.errors import ConfigError, DataError
 from jaxinput.example import Example
 from jaxinput.loading.options import BuilderOptions
 from jaxinput.loading.pipeline import locate
-from jaxinput.ops import codecs
+from jaxinput.ops import jpeg
 from jaxinput.parallel.shared_memory import SharedFile, shared_usage
 from jaxinput.source import Source
 from jaxinput.transforms.base import Transform
@@ -78,7 +78,8 @@ class Cache:
         example = dict(self._source[index])
         if self._decoded and isinstance(example.get("image"), bytes | bytearray | memoryview):
             try:
-                example["image"] = codecs.decode(bytes(example["image"]), orientation=example.pop("orientation", 1))
+                pixels = jpeg.decode(bytes(example["image"]), orientation=example.pop("orientation", 1))
+                example["image"] = np.asarray(pixels)
             except DataError as error:
                 raise error.at(locate(self._source, index)) from None
         return example

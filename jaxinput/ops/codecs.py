@@ -56,7 +56,7 @@ def is_image(head: bytes) -> bool:
 
 def image_size(data: bytes, *, orientation: int = 1) -> tuple[int, int]:
     """The height and width that `decode` would give, from the header alone."""
-    size = _jpeg_size(data) if data[:2] == _JPEG else None
+    size = jpeg_size(data)
     if size is None:
         with _opened(data) as image:
             size = image.height, image.width
@@ -83,14 +83,14 @@ def decode(data: bytes, *, orientation: int = 1, min_size: tuple[int, int] | Non
     Grey is replicated, alpha discarded, 16 bits cut to the upper 8, and an animation gives its first frame.
     With `min_size`, an upright (height, width), a JPEG may come at 1/2, 1/4 or 1/8 of its size, rounded up.
     """
-    size = _jpeg_size(data) if data[:2] == _JPEG else None
+    size = jpeg_size(data)
     if size is None:
         pixels = _decode_with_pillow(data)
     elif min_size is None:
         pixels = _decode_jpeg(data, 0, 0)
     else:
         pixels = _decode_jpeg(data, *_reduced(size, min_size[::-1] if orientation > 4 else min_size))
-    return pixels if orientation == 1 else _upright(pixels, orientation)
+    return pixels if orientation == 1 else upright(pixels, orientation)
 
 
 def decode_nonzero(data: bytes) -> np.ndarray:
@@ -135,10 +135,12 @@ def check_size(height: int, width: int) -> None:
         )
 
 
-def _jpeg_size(data: bytes) -> tuple[int, int] | None:
-    """None where TurboJPEG does not know the header, as with unusual chroma sampling."""
+def jpeg_size(data: bytes, *, strict: bool = False) -> tuple[int, int] | None:
+    """None where TurboJPEG does not know the header, as with unusual chroma sampling, or with `strict`, warns of it."""
+    if data[:2] != _JPEG:
+        return None
     try:
-        height, width, _, _ = simplejpeg.decode_jpeg_header(data, strict=False)
+        height, width, _, _ = simplejpeg.decode_jpeg_header(data, strict=strict)
     except (ValueError, KeyError):
         return None
     if height < 1 or width < 1:
@@ -254,7 +256,7 @@ def _decode_with_pillow(data: bytes) -> np.ndarray:
         return np.array(rgb)
 
 
-def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     if not 1 <= orientation <= 8:
         raise DataError(f"The orientation is {orientation}, but EXIF orientations run from 1 to 8.")
     if orientation > 4:

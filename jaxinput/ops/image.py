@@ -11,6 +11,7 @@ import numpy as np
 from jaxinput.errors import DataError
 from jaxinput.ops import codecs, colour_jitter
 from jaxinput.ops.deferred import Deferred, Expander
+from jaxinput.ops.jpeg import Jpeg
 from jaxinput.ops.picture import Picture, Size, fill_outside
 from jaxinput.ops.render import PLAIN, render, render_projected
 from jaxinput.ops.sampling import Axis, Method
@@ -35,7 +36,7 @@ class DeferredImage(Picture):
         from_bytes: Whether the stored pixels are uint8, or were resampled from such. They then have a compact form.
     """
 
-    def __init__(self, pixels: np.ndarray | Encoded) -> None:
+    def __init__(self, pixels: np.ndarray | Jpeg | Encoded) -> None:
         if isinstance(pixels, Encoded):
             self.size = codecs.image_size(pixels.data, orientation=pixels.orientation)
             self.dtype = _UINT8
@@ -138,7 +139,7 @@ class DeferredImage(Picture):
         tone = np.vstack([PLAIN[:2], _untoned(self.tone, self.tone[2])]) if self.extent != self.size else PLAIN
         return self.showing(np.asarray(self._changed(tone=tone, dtype=_UINT8 if self.dtype == _UINT8 else _FLOAT32)))
 
-    def _render(self, pixels: np.ndarray, reduction: int, out: np.ndarray, top: int, left: int) -> None:
+    def _render(self, pixels: np.ndarray | Jpeg, reduction: int, out: np.ndarray, top: int, left: int) -> None:
         (height, width), (down, across), stream = self.size, self.origin, not is_scratch(out)
         if down or across or self.projection is not None:
             if self.extent != self.size:
@@ -151,13 +152,15 @@ class DeferredImage(Picture):
             clip = self.from_bytes and self.rows.method == "bicubic"
             return render(pixels, rows, columns, self.tone, out, region, stream=stream, clip=clip)
         projection = self.projection.shown(self.rows, self.columns, reduction)
+        if isinstance(pixels, Jpeg):
+            pixels = pixels.region(*projection.reach(self.extent, pixels.shape))
         if projection.method == "bilinear" and pixels.dtype == _UINT8 and min(pixels.shape[:2]) > 1:
             return render_projected(pixels, projection, self.tone, out, region, stream=stream)
         pixels = projection.sample(pixels, self.extent, projection.fill)
         rows, columns = Axis.of(range(height)).taps(), Axis.of(range(width)).taps()
         render(pixels, rows, columns, self.tone, out, region, stream=stream, clip=self.from_bytes)
 
-    def _stored(self) -> tuple[np.ndarray, int]:
+    def _stored(self) -> tuple[np.ndarray | Jpeg, int]:
         """The pixels, and how many times smaller than full size they were decoded."""
         if not isinstance(self.pixels, Encoded):
             return self.pixels, 1

@@ -46,6 +46,20 @@ class Projection(NamedTuple):
         (a, b), (c, d) = (self.matrix[:2, :2] / self.matrix[2, 2]).tolist()
         return abs(math.hypot(a + d, b - c) - math.hypot(a - d, b + c)) / 2  # The lesser singular value.
 
+    def reach(self, size: tuple[int, int], stored: tuple[int, ...]) -> tuple[int, int, int, int]:
+        """A box around all that a picture of `size` reads of one of the `stored` size, with any method."""
+        rows = self.matrix.tolist()
+        ys, xs, depths = ([a * y + b * x + c for y in (0, size[0]) for x in (0, size[1])] for a, b, c in rows)
+        if not min(depths) > 0:  # The horizon is in view.
+            return 0, 0, stored[0], stored[1]
+        ends = []
+        for axis, places in enumerate((ys, xs)):
+            low, high = max(self.bounds[axis], 0), min(self.bounds[axis + 2], stored[axis])
+            inside = [max(low, min(high, place / depth)) for place, depth in zip(places, depths, strict=True)]
+            ends.append((int(min(inside)) - 3, int(max(inside)) + 4))
+        (top, bottom), (left, right) = ends
+        return top, left, bottom, right
+
     def sources(self, stored: tuple[int, ...], size: tuple[int, int]) -> np.ndarray:
         """int32 `size`: the flat index of each sample's nearest in a picture of the `stored` size, or -1."""
         return _nearest(self.matrix, self.bounds, (stored[0], stored[1]), size)

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxinput.ops import simd
 from jaxinput.ops.jit import inner_kernel, kernel
+from jaxinput.ops.jpeg import Jpeg
 from jaxinput.ops.projection import Bounds, Projection
 
 Taps = tuple[np.ndarray, np.ndarray]
@@ -33,7 +34,7 @@ _SPARE = 3 * _CHUNK + 4  # Floats past the end of a row that a chunk may touch.
 
 
 def render(
-    pixels: np.ndarray,
+    pixels: np.ndarray | Jpeg,
     rows: Taps,
     columns: Taps,
     tone: np.ndarray,
@@ -54,6 +55,9 @@ def render(
         stream: Write past the cache. It pays unless `out` is about to be read.
         clip: Keep the pixels within 0..255, which a filter of more than two taps may overshoot.
     """
+    if isinstance(pixels, Jpeg):
+        (top, bottom), (left, right) = _span(rows[0]), _span(columns[0])
+        pixels = pixels.region(top, left, bottom, right)
     stored, tone, target, kind = _prepared(pixels, tone, out)
     _render(stored, rows, columns, tone, target, kind, out.itemsize, region, stream, clip)
 
@@ -77,6 +81,12 @@ def render_projected(
     fill, written = np.array(projection.fill, np.float32), (3 * left * out.itemsize, 3 * (left + width) * out.itemsize)
     place = projection.matrix, projection.bounds
     _project(stored, *place, fill, tone, target[top : top + height], kind, width, written, stream)
+
+
+def _span(index: np.ndarray) -> tuple[int, int]:
+    """The first stored sample that the taps read, and one past the last. They run in one direction."""
+    ends = index.item(0, 0), index.item(0, -1), index.item(-1, 0), index.item(-1, -1)
+    return min(ends), max(ends) + 1
 
 
 def _prepared(pixels: np.ndarray, tone: np.ndarray, out: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:

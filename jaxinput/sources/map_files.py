@@ -48,7 +48,7 @@ def decoded(data: bytes, coding: Coding, size: tuple[int, int], orientation: int
             "the record out with on_error='skip'."
         )
     values = coding.decode(data)
-    return codecs._upright(values[..., None], orientation)[..., 0] if is_turned else values
+    return codecs.upright(values[..., None], orientation)[..., 0] if is_turned else values
 
 
 def _load(storage: Storage, path: str, coding: Coding, size: tuple[int, int], orientation: int) -> np.ndarray:

@@ -130,4 +130,4 @@ def _resized_image(image: Any, orientation: int, size: Size, new_size: Size) -> 
     factor = next(each for each in (1, 2, 4, 8) if pixels.shape[:2] == (-(-size[0] // each), -(-size[1] // each)))
     window = (0, 0, size[1] / factor, size[0] / factor)
     resized = Image.fromarray(pixels).resize(new_size[::-1], Image.Resampling.BICUBIC, window)
-    return codecs._upright(np.asarray(resized), orientation)
+    return codecs.upright(np.asarray(resized), orientation)

@@ -4,7 +4,7 @@ import dataclasses
 
 from jaxinput.example import EXTRA_INSTANCE_KEYS, OPTIONAL_KEYS, Example, require
 from jaxinput.image_paths import with_image_read
-from jaxinput.ops import codecs
+from jaxinput.ops import jpeg
 from jaxinput.ops.image import DeferredImage, Encoded
 from jaxinput.ops.masks import DeferredMasks
 from jaxinput.ops.stored_maps import loaded
@@ -37,7 +37,7 @@ class Decode(Map):
         elif self.scaled:
             image = DeferredImage(Encoded(bytes(stored), orientation))
         else:
-            image = DeferredImage(codecs.decode(bytes(stored), orientation=orientation))
+            image = DeferredImage(jpeg.decode(bytes(stored), orientation=orientation))
         example["image"] = image
         masks = example.pop("masks", None)
         if self.masks and masks is not None:

@@ -10,7 +10,7 @@ import pytest
 import jaxinput
 from jaxinput import ConfigError, DataError, Loader, counters, recipes
 from jaxinput import transforms as t
-from jaxinput.ops import codecs
+from jaxinput.ops import jpeg
 
 IMAGE = np.zeros((20, 30, 3), np.uint8)
 
@@ -88,7 +88,7 @@ def test_the_caption_is_drawn_by_position(shapes, caplog):
 
 
 def test_all_views_come_from_one_decode_and_differ(shapes):
-    with mock.patch.object(codecs, "decode", wraps=codecs.decode) as decode:
+    with mock.patch.object(jpeg, "decode", wraps=jpeg.decode) as decode:
         batch = recipes.MultiView(image_size=32, num_local_views=3, local_size=16).apply(shapes[0], mode="train")
     assert decode.call_count == 1
     assert (batch["images"].shape, batch["local_images"].shape) == ((1, 2, 32, 32, 3), (1, 3, 16, 16, 3))

@@ -5,7 +5,7 @@ import pytest
 
 import jaxinput
 from jaxinput import Loader, recipes
-from jaxinput.ops import codecs
+from jaxinput.ops import jpeg
 from jaxinput.viewing.anchor_fit import measure_fit
 from jaxinput.viewing.grids import Grids
 from jaxinput.viewing.labellers import Labeller
@@ -62,7 +62,7 @@ def test_the_counts_are_those_of_the_real_batches_and_no_pixel_is_decoded(shapes
     loader = Loader(shapes, recipes.EfficientDet(image_size=128), global_batch_size=8)
     batches = [loader.batch_at(step, local=True) for step in range(5)]
     rows = {key: np.concatenate([batch[key] for batch in batches])[:37] for key in batches[0]}
-    monkeypatch.setattr(codecs, "decode", None)
+    monkeypatch.setattr(jpeg, "decode", None)
     fit = measure_fit(loader)
 
     assert fit.examples == 37
