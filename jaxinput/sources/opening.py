@@ -48,6 +48,19 @@ def open_source(
         **options: The format's own, such as `class_names`, `class_offset` and `exif`.
     """
     options.update({key: value for key, value in (("images", images), ("split", split)) if value is not None})
+    return _open_source(path, format, storage_options, encoding, options)
+
+
+def _open_source(
+    path: Any,
+    format: str | None,
+    storage_options: Mapping[str, Any] | None,
+    encoding: str | None,
+    options: dict[str, Any],
+    *,
+    is_in_sum: bool = False,
+) -> Source:
+    images, split = options.get("images"), options.get("split")
     arguments = {"format": format, "encoding": encoding, **options}
     storage = Storage(storage_options)
     name = None if format is None else formats.known(format)
@@ -64,8 +77,13 @@ def open_source(
     listing = Listing(path, storage, encoding)
     again = {"path": [entry.path for entry in listing.entries], "storage_options": storage_options, **arguments}
     again.pop("data_dir", None)
+
+    def open_term(term: str | None) -> Source:
+        own = {key: value for key, value in {**options, "split": term}.items() if value is not None}
+        return _open_source(again["path"], format, storage_options, encoding, own, is_in_sum="+" in str(split))
+
     if expressions.has_slices(split) and not (name == "tfds" or (name is None and tfds.recognises(listing))):
-        return expressions.open_expression(lambda term: open_source(**{**again, "split": term}), str(split))
+        return expressions.open_expression(open_term, str(split))
     source = None if index_store.is_publishing() else snapshot.reopen(listing, arguments)
     if source is None:
         try:
@@ -73,12 +91,14 @@ def open_source(
         except ConfigError as error:  # A folder may be named "train+val", so that is tried first.
             if not expressions.is_unknown_sum(split, error):
                 raise
-            return expressions.open_expression(lambda term: open_source(**{**again, "split": term}), str(split))
+            return expressions.open_expression(open_term, str(split))
         if index_store.is_publishing() and snapshot.store(listing, arguments, source):
             source = snapshot.reopen(listing, arguments) or source
     source.other_splits = {
         name: functools.partial(open_source, **{**again, **changes}) for name, changes in listing.other_splits.items()
     }
+    if is_in_sum:
+        source.notes = {kind: message for kind, message in source.notes.items() if kind != splits.MORE_OF_SPLIT}
     for kind, message in source.notes.items():
         if kind not in _QUIET_NOTES:
             logger.warning("%s", message if kind == "bad_records" else f"{listing.name}: {message}")
@@ -146,7 +166,10 @@ def _why_unknown(listing: Listing) -> str:
     for file in spread(files, 32):
         if (reason := signatures.reason_for(listing, file)).advice:
             return f"{unknown}. {reason.text}, such as {file.name}, are not read. {reason.advice}"
-    return f"{unknown}; {files[0].name} starts with {listing.head(files[0])[:16]!r}. Pass format= to learn more."
+    return (
+        f"{unknown}; {files[0].name} starts with {listing.head(files[0])[:16]!r}. If it is in one of them, pass "
+        "format= to learn what is amiss. If not, read it yourself and call jaxinput.as_source."
+    )
 
 
 def _call(function: Callable[..., Source], format: str, options: Mapping[str, Any], listing: Listing) -> Source:

@@ -31,7 +31,9 @@ class Dataset:
 
     def load(self, **options):
         storage, root = Storage(), str(self.folder)
-        return index_store.load("words-1", self.build, storage=storage, root=root, files=storage.walk(root), **options)
+        return index_store.load(
+            "words-1", self.build, storage=storage, root=root, files=storage.listdir(root), **options
+        )
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import pytest
 from jaxinput import DataError, StorageError, open_source
 from jaxinput.errors import ConfigError
 from jaxinput.sources import paths
+from jaxinput.sources.discovery.listing import Listing
 from jaxinput.sources.storage import Storage, replacing, retries
 from tests.sources import emulator
 
@@ -49,11 +50,7 @@ def test_listing(place):
         ("b.txt", False),
         ("sub", True),
     ]
-    assert [paths.relative(entry.path, root) for entry in storage.walk(root)] == [
-        "a.txt",
-        "b.txt",
-        "sub/c.txt",
-    ]
+    assert [entry.path for entry in storage.listdir(f"{root}/sub")] == [f"{root}/sub/c.txt"]
     assert [storage.read(entry.path) for entry in storage.glob(f"{root}/*.txt")] == [b"a.txt", b"b.txt"]
     assert [entry.name for entry in storage.glob(f"{root}/**/[ac].txt")] == ["a.txt", "c.txt"]
     assert [storage.read(entry.path) for entry in storage.glob(f"{root}/s?b/*")] == [b"sub/c.txt"]
@@ -76,7 +73,7 @@ def test_path_arithmetic():
 def test_link_loops_pipes_and_odd_names_do_not_hang(tmp_path):
     (tmp_path / "loop").symlink_to(tmp_path)
     os.mkfifo(tmp_path / "pipe")
-    assert [entry.name for entry in Storage().walk(str(tmp_path))] == ["pipe"]
+    assert [entry.name for entry in Listing(tmp_path, Storage()).walk(str(tmp_path))] == ["pipe"]
     assert Storage().read(str(tmp_path / "pipe")) == b""
     with pytest.raises(DataError, match="not a usable file name"):
         Storage().read("/a\0b")
@@ -122,7 +119,7 @@ def test_a_zip_archive(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
         archive.writestr("set/a.txt", "abc")
     storage = Storage({"fo": str(tmp_path / "a.zip")})
-    assert [storage.read_range(entry.path, 1, 5) for entry in storage.walk("zip://set")] == [b"bc"]
+    assert [storage.read_range(entry.path, 1, 5) for entry in storage.listdir("zip://set")] == [b"bc"]
     assert not storage.exists("zip://set/b.txt")
     for url in (f"zip://set::{tmp_path}/a.zip", f"zip://set::file://{tmp_path}/a.zip", f"zip://{tmp_path}/a.zip"):
         with pytest.raises(ConfigError, match=r"Unpack the archive, or give zip://FOLDER-INSIDE with .*'fo'"):

@@ -1,16 +1,26 @@
 """The one rule for files whose class is their folder, be they images or sounds."""
 
+import re
 from collections.abc import Callable, Collection, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from jaxinput.sources import paths
-from jaxinput.sources.discovery import class_lists, image_files, split_names, splits
+from jaxinput.sources.discovery import class_lists, image_files, split_lists, split_names, splits
 from jaxinput.sources.discovery.classes import CategoryId
-from jaxinput.sources.discovery.listing import ANY_DEPTH, Listing, some
+from jaxinput.sources.discovery.listing import ANY_DEPTH, Listing, some, spread
 from jaxinput.sources.storage import Entry
 
 #: Picks the dataset's own kind of files, such as the images, out of some entries.
 Members = Callable[[Sequence[Entry]], list[Entry]]
+
+#: Names that start with one of `_STORES`, or that number one of `_UNITS`, are not those of classes.
+_STORES = {"image", "images", "img", "imgs", "jpg", "jpeg", "jpegimages", "png", "data", "photos", "pictures", "frames"}
+_UNITS = {
+    *("part", "batch", "shard", "chunk", "fold", "subset", "set", "volume", "vol", "folder", "images"),
+    *("patient", "study", "case", "scene", "seq", "sequence", "video", "clip", "session"),
+}
+_OWN_LABELS = (*image_files.LABEL_FOLDERS, "gt", "masks")
 
 
 class Found(NamedTuple):
@@ -21,8 +31,9 @@ class Found(NamedTuple):
     #: The names of the class folders here, and in each other split.
     own: set[str]
     others: dict[str, set[str]]
-    #: The user's split, if no folder was named as it.
+    #: The user's split, and the part of the dataset that was chosen for it among its folders, if any was.
     split: str | None
+    folder: str | None
 
 
 def find(
@@ -44,49 +55,46 @@ def find(
         return {name for name, path in listing.subfolders(folder).items() if is_class(path)}
 
     if listing.folder:
-        root, split = _chosen_folder(listing, listing.folder, split, members, unwrap)
+        root, part = _chosen_folder(listing, listing.folder, split, members, unwrap)
         files, own = listing.walk(root), class_names(root)
     else:
-        root = listing.root
+        root, part = listing.root, None
         files = [file for entry in listing.entries for file in (listing.walk(entry.path) if entry.is_dir else [entry])]
         own = {class_of(paths.relative(file.path, root)) for file in members(files)} - {""}
-    if not listing.split and split_names.mentioned(paths.basename(root)):
+    if part is None and split_names.mentioned(paths.basename(root)):
         named = splits.by_folders(listing, [root], root)
         if any(named) and splits.matching(named, split):
-            splits.select(listing, named, split)
-            split = None
+            part = splits.select(listing, named, split)
     others = {}
     for name, folder in splits.counterparts(listing, root).items() if own else ():
         # The training split may be large, so a folder of its is looked into only if this split lacks it.
         inside = listing.subfolders(folder)
         others[name] = {key for key, path in inside.items() if key in own or is_class(path)}
-    return Found(root, files, members(files), own, others, split)
+    return Found(root, files, members(files), own, others, split, part)
 
 
 def in_split(listing: Listing, found: Found) -> list[Entry]:
-    """The members, or those that the split's list names."""
-    records = [entry.path for entry in found.members]
-    places = splits.by_lists(listing, records, found.split, is_chosen=bool(listing.split) and found.split is None)
-    if places is None and found.split is not None:
-        splits.choose({paths.basename(found.root) if listing.split else "": None}, found.split, listing.name)
-    return found.members if places is None else [found.members[place] for place in places]
+    """The members that belong to the split: all, those in its folder inside each class, or those in its list."""
+    members, part = found.members, found.folder
+    if part is None and (parts := _splits_inside(listing, found)) and found.split != splits.ALL:
+        part = splits.select(listing, parts, found.split)
+        folders = tuple(f"{folder}/" for folder in parts[part])
+        members = [entry for entry in members if entry.path.startswith(folders)]
+    elif part is None and parts:
+        return members
+    places = split_lists.apply(listing, [entry.path for entry in members], found.split, part)
+    if places is None and part is None and found.split is not None:
+        splits.select(listing, {paths.basename(found.root) if listing.split else "": []}, found.split)
+    return members if places is None else [members[place] for place in places]
 
 
 def declared(listing: Listing, found: Found, *, training_first: bool) -> dict[CategoryId, str]:
-    """The list of classes. It also warns where the folders may not be classes at all."""
-    inner = {name: frozenset(listing.subfolders(paths.join(found.root, name))) for name in sorted(found.own)}
-    if len(inner) > 1 and len(set(inner.values())) == 1 and len(shared := next(iter(inner.values()))) > 1:
-        first = paths.join(found.root, next(iter(inner)))
+    """The list of classes. It also warns where the folders may not be classes."""
+    if not listing.format_given and (doubt := _other_classes(listing, found)):
         listing.note(
             "folders_as_classes",
-            f"The folders {some(list(inner))} are taken as the classes. Each holds {some(sorted(shared))}; if those "
-            f"are the classes, open one of the folders, such as {first}.",
-        )
-    elif wrappers := [name for name in inner if len(inner) > 1 and inner[name] and _is_no_class_name(name)]:
-        listing.note(
-            "folders_as_classes",
-            f"The folder {wrappers[0]!r} is taken as a class, beside {some(sorted(found.own - set(wrappers)))}. If the "
-            f"classes are the folders inside it, open {paths.join(found.root, wrappers[0])}.",
+            f"Folders are taken as the classes: {some(sorted(found.own))}. {doubt} If this is right, naming the "
+            "format, as in format='folder', silences this.",
         )
     own, others = found.own, found.others
     split = split_names.in_path(f"{found.root}/.") or split_names.mentioned(paths.basename(found.root))
@@ -102,18 +110,76 @@ def class_of(name: str) -> str:
     return name.partition("/")[0] if "/" in name else ""
 
 
-def _is_no_class_name(name: str) -> bool:
-    return name.lower() in image_files.IMAGE_FOLDERS or split_names.is_split(name)
+def are_no_classes(listing: Listing, found: Found) -> bool:
+    """Whether the folders only store the files: by their names, or as numbered units with labels of their own."""
+    # "images_cat" and "images_dog" are classes, unless they hold folders alone.
+    wraps = len(found.own) == 1 or not any(
+        paths.relative(entry.path, found.root).count("/") == 1 for entry in spread(found.members, 256)
+    )
+    if found.own and all(_is_for_storage(name, by_first_word=wraps) for name in found.own):
+        return True
+    return len({split_names.rest(name) for name in found.own}) == 1 < len(found.own) and all(
+        listing.subfolders_named(paths.join(found.root, name), _OWN_LABELS) for name in found.own
+    )
+
+
+def _is_for_storage(name: str, *, by_first_word: bool) -> bool:
+    """Like "jpg", "img_align", "HAM10000_images_part_1", "val_256" and "patient00001"."""
+    words = split_names.words(name)
+    if any(word in _UNITS and (after.isdigit() or len(after) == 1) for word, after in pairwise(words)):
+        return True
+    if len(words) == 2 and split_names.is_split(name):
+        return True
+    return not _STORES.isdisjoint(words[:1]) and (by_first_word or len(split_names.rest(name)) == 1)
+
+
+def _other_classes(listing: Listing, found: Found) -> str:
+    """Why the folders may not be the classes, and what to do then; "" if nothing speaks against them."""
+    folders = {paths.parent(paths.relative(entry.path, found.root)) for entry in spread(found.members, 20_000)}
+    inner: dict[str, set[str]] = {name: set() for name in sorted(found.own)}
+    for name, _, rest in (folder.partition("/") for folder in folders):
+        inner.get(name, set()).add(rest.partition("/")[0])
+    first, below = next(iter(inner.items()), ("", set()))
+    if len(inner) > 1 and len(below - {""}) > 1 and all(each == below for each in inner.values()):
+        if _splits_inside(listing, found):
+            return ""
+        place = paths.join(found.root, first)
+        return f"Each holds {some(sorted(below - {''}))}; if those are the classes, open one folder, such as {place}."
+    for name, below in inner.items() if len(inner) > 1 else ():
+        if any(below) and (name.lower() in image_files.IMAGE_FOLDERS or split_names.is_split(name)):
+            return f"If the classes are the folders inside {name!r}, open {paths.join(found.root, name)}."
+    if len(inner) > 1 and all(
+        len(name) == 1 and name.isalpha() and re.fullmatch(rf"{name}[-_ a-zA-Z]{{2,}}", each)
+        for name, below in inner.items()
+        for each in below
+    ):
+        return "If they only sort the classes by their first letters, move the folders inside them up a level."
+    if are_no_classes(listing, found):
+        return "If they only store the files, give the labels yourself through jaxinput.as_source."
+    return ""
+
+
+def _splits_inside(listing: Listing, found: Found) -> dict[str, list[str]]:
+    """The folders of each split, where every class is divided, as "cat/train" and "cat/test" do it."""
+    parts: dict[str, list[str]] = {}
+    for name in sorted(found.own):
+        inside = listing.subfolders(paths.join(found.root, name))
+        if not (own := list(filter(split_names.is_split, inside))):
+            return {}
+        for each in own:
+            parts.setdefault(split_names.mentioned(each), []).append(inside[each])
+    return parts if len(parts) > 1 else {}
 
 
 def _chosen_folder(
     listing: Listing, folder: str, split: str | None, members: Members, unwrap: bool
 ) -> tuple[str, str | None]:
-    """Steps into the split's folder, and through any lone folder that only wraps the rest."""
+    """Steps into the split's folder, and through any lone folder that only wraps the rest. Also gives its name."""
 
     def holds_members(path: str) -> bool:
         return bool(members(listing.listdir(path)[:8]) or members(listing.walk(path)))
 
+    part = None
     for _ in range(ANY_DEPTH):
         everything = listing.subfolders(folder)
         inside = {name: path for name, path in everything.items() if holds_members(path) or not listing.listdir(path)}
@@ -125,9 +191,10 @@ def _chosen_folder(
             if listing.split and len(parts) == 1:  # "train/train" only wraps.
                 folder = next(iter(parts.values()))[0]
                 continue
-            folder, split = parts[splits.select(listing, parts, split)][0], None
+            part = split_lists.choose_folder(listing, parts, split)
+            folder, split = parts[part][0], None
         elif split is not None and split in inside:
-            folder, split = inside[split], None
+            folder, part, split = inside[split], split, None
         elif len(inside) == 1 and not members(listing.listdir(folder)):
             ((name, only),) = inside.items()
             is_class = bool(members(listing.listdir(only)))
@@ -139,4 +206,4 @@ def _chosen_folder(
             folder = only
         else:
             break
-    return folder, split
+    return folder, part

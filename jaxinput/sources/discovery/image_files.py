@@ -10,7 +10,7 @@ from jaxinput.errors import DataError
 from jaxinput.ops import codecs
 from jaxinput.sources import paths
 from jaxinput.sources.discovery import pairing
-from jaxinput.sources.discovery.listing import Listing, PathLike
+from jaxinput.sources.discovery.listing import OTHER_SPLIT, Listing, PathLike, Reason
 from jaxinput.sources.indexing import index_store
 from jaxinput.sources.storage import Entry
 
@@ -177,6 +177,19 @@ def elsewhere(listing: Listing, annotations: Sequence[Entry], pictures: Sequence
 
     places = pairing.match(names(annotations), names(pictures), listing.split)
     return [(file, pictures[place]) for file, place in zip(annotations, places, strict=True) if place is not None]
+
+
+def set_aside_with(listing: Listing, annotations: Sequence[Entry]) -> None:
+    """An image whose annotation file is left for a reason is left for the same."""
+    reasons = {
+        stem_key(file): listing.reasons[file.path]
+        for file in annotations
+        if file.path in listing.reasons and file.path not in listing.claimed
+    }
+    covered = [entry for folder in dict.fromkeys(listing.covered) for entry in listing.listdir(folder)]
+    for file in (*listing.files(), *covered) if reasons else ():
+        if paths.suffix(file.path) in SUFFIXES and (reason := reasons.get(stem_key(file))):
+            listing.set_aside([file.path], reason if reason == OTHER_SPLIT else Reason(reason.kind, "Their images"))
 
 
 def given_folder(listing: Listing, given: PathLike, base: str) -> str:

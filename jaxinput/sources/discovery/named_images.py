@@ -2,13 +2,13 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from jaxinput.errors import DataError
 from jaxinput.sources import paths
 from jaxinput.sources.discovery import image_files, pairing, split_names
-from jaxinput.sources.discovery.listing import Listing, PathLike, some, spread
+from jaxinput.sources.discovery.listing import ANY_DEPTH, Listing, PathLike, some, spread
 from jaxinput.sources.storage import Entry
 
 _SAMPLES = 32
@@ -26,21 +26,49 @@ class _Reading(NamedTuple):
         return paths.join(self.folder, "/".join(name.split("/")[-self.tail :]) if self.tail else name)
 
 
-def find(listing: Listing, spellings: Sequence[Sequence[str]], annotations: str, given: PathLike | None) -> list[Entry]:
+def find(
+    listing: Listing,
+    spellings: Sequence[Sequence[str]],
+    annotations: str,
+    given: PathLike | None,
+    names_of: Callable[[str], Collection[str] | None] = lambda split: None,
+) -> list[Entry]:
     """The file of each image. One that is missing gets the path where it should be.
 
     Args:
         spellings: One or more lists, each with a name for every image.
         annotations: The file that names them.
         given: The user's `images=`.
+        names_of: The `key` of each image that another split's annotations name, or None if they are not known.
     """
     reading = _locate(listing, spellings, annotations, given)
     wanted = [reading.path(name) for name in reading.names]
+    if given is None:
+        _check_split(listing, reading, annotations, names_of)
     found = pairing.listed(listing, wanted)
     if None in found and not listing.refused:
         complete(listing, found, reading.names, reading.folder, wanted)
     listing.cover({paths.parent(path) for path in spread(wanted, 1024) if paths.is_inside(path, reading.folder)})
     return [entry or pairing.missing(path) for entry, path in zip(found, wanted, strict=True)]
+
+
+def key(name: str) -> str:
+    """What the names that different annotation files give to one image have in common."""
+    return pairing.folded(paths.basename(name))
+
+
+def with_suffixes(listing: Listing, names: list[str]) -> list[list[str]]:
+    """The spellings for `find` of names that may leave the suffix out, as Open Images' do."""
+    if not names or paths.suffix(names[0]) in image_files.SUFFIXES:
+        return [names]
+    groups = listing.by_suffix(ANY_DEPTH)
+    near = {
+        paths.stem(file.name): file.name
+        for suffix in sorted(image_files.SUFFIXES)
+        for file in groups.get(suffix, ())
+        if split_names.in_path(listing.relative(file.path)) in ("", listing.split)
+    }
+    return [[near.get(name, f"{name}.jpg") for name in names], [f"{name}.png" for name in names], names]
 
 
 def complete(
@@ -68,6 +96,27 @@ def complete(
             f"Images are not in the folders that they are listed under, and were found by their names "
             f"({len(moved):,}: {some(moved)}).",
         )
+
+
+def _check_split(
+    listing: Listing, reading: _Reading, annotations: str, names_of: Callable[[str], Collection[str] | None]
+) -> None:
+    """One split may be drawn from another's folder. Or its own folder is missing, and other images have its names."""
+    names = [name for name in spread(reading.names, _SAMPLES) if name]
+    if not names:
+        return
+    path, top = reading.path(names[0]), paths.common_folder([annotations, reading.path(names[0])])
+    meant = split_names.in_path(names[0]) or split_names.mentioned(paths.relative(annotations, top))
+    found = split_names.in_path(paths.relative(path, top))
+    if not (meant and found) or split_names.overlap(meant, paths.relative(paths.parent(path), top)):
+        return
+    folder, theirs = paths.parent(path), names_of(found)
+    advice = f"Restore this split's own folder; or, if they are the right ones, pass images={folder!r}."
+    if theirs is None:
+        where = listing.relative(annotations)
+        listing.note("two_readings", f"The images of {where} are taken from the folder of {found!r}. {advice}")
+    elif 2 * sum(key(name) in theirs for name in names) > len(names):
+        raise DataError(f"The only images of these names belong to the split {found!r}. {advice}", annotations)
 
 
 def _locate(listing: Listing, spellings: Sequence[Sequence[str]], annotations: str, given: PathLike | None) -> _Reading:

@@ -1,5 +1,6 @@
 """What a file looks like: enough to recognise a format, and to say what is in a file that no reader claims."""
 
+import itertools
 import re
 from collections.abc import Callable
 from typing import NamedTuple
@@ -20,13 +21,12 @@ COCO_KEY = re.compile(r'"(images|annotations|categories|licenses|info)"\s*:')
 RECORD_NAME = re.compile(r"(\.(tf_?rec(ord)?s?|records?|array_?record)|-[0-9]+-of-[0-9]+)(\.(gz|zlib|z))?$", re.I)
 IMAGE_NAME = re.compile(rf"\w({'|'.join(map(re.escape, sorted(image_files.SUFFIXES)))})\b", re.IGNORECASE)
 BOX_COLUMN = re.compile(r"(x_?min|x1|bbox.*|box(es)?|objects|roi\.x1|x_?center|region_shape.*)", re.IGNORECASE)
-LABEL_COLUMN = re.compile(
-    r"(labels?|class(es)?|category|categories|listing|species|breed)[ _]?(id|name)?", re.IGNORECASE
-)
+LABEL_COLUMN = re.compile(r"(labels?|class(es)?|category|categories|species|breed)[ _]?(id|name)?", re.IGNORECASE)
 
+_PIXELS = re.compile(r"[\s;]([2-9]|[1-9]\d)[\d.]*+(?![eE]-)")
 _NUMBER = r"[-+]?\d++(?:\.\d*+)?+"
-_READ = "jaxinput reads COCO JSON, Pascal VOC, YOLO, CVAT, labelme, CSV with xmin to ymax, class folders and more"
-_EXPORT = f"{_READ}: export the labels as one of those."
+OWN_LABELS = "To use them, read them yourself and call jaxinput.as_source."
+EXPORT = "Export them as COCO JSON, Pascal VOC or YOLO, or read them yourself and call jaxinput.as_source."
 _OPEN = "If they belong to this dataset, restore their images or open them by their own path."
 
 
@@ -51,7 +51,13 @@ def _has_column(column: re.Pattern[str]) -> Callable[[str], object]:
     )
 
 
-def _unread(what: str, advice: str = _EXPORT) -> Reason:
+def _has_fractions(head: str) -> bool:
+    """Whether there are lines like YOLO's, and the first of them have no coordinate in pixels."""
+    lines = [match[0].strip() for match in itertools.islice(YOLO_LINE.finditer(head), 8)]
+    return bool(lines) and not any(_PIXELS.search(line.replace(",", "." if " " in line else " ")) for line in lines)
+
+
+def _unread(what: str, advice: str = EXPORT) -> Reason:
     return Reason("unread_annotations", what, advice)
 
 
@@ -79,9 +85,10 @@ SIGNATURES = (
     ),
     Signature(_unread("Boxes in CSV"), _TABLES, _has_column(BOX_COLUMN), is_format=True),
     Signature(_unread("Boxes in CSV"), _TABLES, _has(rf"\.[a-zA-Z]{{3,4}}([,;]{_NUMBER}){{4}}"), is_format=True),
-    Signature(_unread("Labels in CSV"), _TABLES, _has_column(LABEL_COLUMN), is_format=True),
+    Signature(_unread("Labels in CSV", OWN_LABELS), _TABLES, _has_column(LABEL_COLUMN), is_format=True),
     Signature(_unread("DOTA annotations", _OPEN), (".txt",), DOTA_LINE.search, True, True),
-    Signature(_unread("YOLO labels", _OPEN), (".txt",), YOLO_LINE.search, per_image=True),
+    Signature(_unread("YOLO labels", _OPEN), (".txt",), _has_fractions, per_image=True),
+    Signature(_unread("Boxes or other numbers in text files"), (".txt",), YOLO_LINE.search, per_image=True),
     Signature(
         _unread("Boxes with class names in text files"),
         (".txt",),
@@ -89,7 +96,7 @@ SIGNATURES = (
         True,
     ),
     Signature(
-        _unread("Lists or tables of images", f"If they hold labels or splits, those are not applied. {_READ}."),
+        _unread("Lists or tables of images", f"Any labels or splits in them are not applied. {OWN_LABELS}"),
         (".txt", ".lst", ".json", ".jsonl", ".xml", *_TABLES),
         IMAGE_NAME.search,
     ),
@@ -114,15 +121,25 @@ UNREADABLE_IMAGE_SUFFIXES = frozenset(
     [".heic", ".heif", ".jxl", ".dng", ".cr2", ".nef", ".arw", ".exr", ".hdr", ".psd", ".dcm", ".tga"]
 )
 OTHER_FILES = Reason("other_files", "Other files")
-_LABEL_MAPS = Reason("unread_label_maps", "Label maps", "To read them, pass format='label_maps'.")
+_LABEL_MAPS = Reason(
+    "unread_label_maps", "Label maps", "If they are named like their images, format='label_maps' reads them."
+)
 _MASK_FOLDERS = re.compile("(mask|label|annotation|gt|gtfine|seg|groundtruth|segmentation(class|object)?)s?")
-_SPLIT_LIST = _unread("Lists of splits", "To apply one, open the folder that holds it and its images, with split=.")
+_NO_DATA = re.compile(
+    r"^_?(readme|licen[cs]e)|(submission|prediction|result).*\.(csv|json)$|\.(md|pdf|py|ipynb|sh)$", re.IGNORECASE
+)
+_SPLIT_LIST = _unread("Lists of splits", "To apply one, give it an image's path in each line, and pass split=.")
 _EMPTY = Reason("empty_annotations", "Empty annotation files", "Check that writing or copying finished.")
 _RENAMED = _unread("Annotation files under another suffix", "Rename them to have them read.")
 
 
 def is_for_masks(folder_name: str) -> bool:
-    return _MASK_FOLDERS.fullmatch("".join(split_names.words(folder_name))) is not None
+    return _MASK_FOLDERS.fullmatch("".join(split_names.rest(folder_name))) is not None
+
+
+def is_no_data(name: str) -> bool:
+    """Whether a file is named as a document, or as a model's output."""
+    return _NO_DATA.search(name) is not None
 
 
 def signature_of(listing: Listing, file: Entry) -> Signature | None:
@@ -144,7 +161,7 @@ def reason_for(listing: Listing, file: Entry) -> Reason:
             if any(map(is_for_masks, listing.relative(file.path).split("/")[:-1]))
             else listing.unused_images
         )
-    if file.name.upper().startswith(("README", "LICENSE", "_README")):
+    if is_no_data(file.name):
         return OTHER_FILES
     if suffix in (".txt", ".lst") and file.size and split_names.is_split(paths.stem(file.name)):
         return _SPLIT_LIST

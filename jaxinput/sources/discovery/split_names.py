@@ -2,14 +2,17 @@
 
 import functools
 import re
+from collections import Counter
 from collections.abc import Iterable
 
 _SPLITS = {
     **{name: name for name in ("train", "val", "test", "trainval", "dev", "eval")},
     **{"training": "train", "valid": "val", "validation": "val", "testing": "test"},
 }
+_NESTED = ({"train", "trainval"}, {"val", "trainval"})
 #: Words that add nothing to the name of a split.
 _FILLERS = {"set", "data", "dataset", "split", "list", "obj", "images", "image", "imgs", "img"}
+_ANY_SPLIT = re.compile("train|val|test|dev", re.IGNORECASE)
 _JOINED = re.compile(rf"({'|'.join(_SPLITS)})({'|'.join(_FILLERS)})")
 
 
@@ -25,6 +28,11 @@ def words(name: str) -> tuple[str, ...]:
 def mentioned(name: str) -> str:
     """The first split that a name speaks of, as "val" in "instances_validation2017.json"; "" if there is none."""
     return next((word for word in words(name) if word in _SPLITS), "")
+
+
+def may_mention(name: str) -> bool:
+    """A quick test that goes before `mentioned` where there are many names."""
+    return _ANY_SPLIT.search(name) is not None
 
 
 def rest(name: str) -> tuple[str, ...]:
@@ -74,6 +82,11 @@ def group(names: Iterable[str]) -> dict[str, list[str]]:
     return groups
 
 
+def overlap(split: str, name: str) -> bool:
+    """Whether `name` speaks of `split`, of a split that includes it as "trainval" does, or of a part of it."""
+    return any(word in _SPLITS and (split == word or {split, word} in _NESTED) for word in words(name))
+
+
 def means(split: str, name: str) -> bool:
     """Whether `name` has all the words of `split`, in any of their spellings."""
-    return bool(wanted := set(words(split))) and wanted <= set(words(name))
+    return bool(wanted := Counter(words(split))) and wanted <= Counter(words(name))

@@ -1,4 +1,4 @@
-"""Which part of a dataset a `split=` means. Splits are folders, files, or lists of names."""
+"""Which part of a dataset a `split=` means. Splits are folders or files; `split_lists` adds lists of names."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.sources import paths
-from jaxinput.sources.discovery import pairing, split_names, text
-from jaxinput.sources.discovery.listing import ANY_DEPTH, OTHER_SPLIT, Listing, Reason, some, spread
+from jaxinput.sources.discovery import signatures, split_names
+from jaxinput.sources.discovery.listing import OTHER_SPLIT, Listing, some
 from jaxinput.sources.discovery.split_names import is_split, means, mentioned
 from jaxinput.sources.storage import Entry
 
@@ -15,10 +15,13 @@ T = TypeVar("T")
 
 #: As `split=`, where lists divide one set of files: all of the files, whatever the lists say.
 ALL = "all"
+#: The kind of the note that another part is named as the chosen split too.
+MORE_OF_SPLIT = "more_of_split"
+WRITE_LISTS = "To have them, write train.txt and val.txt beside the data, with a record's file in each line."
 
-_MOST_LISTS = 32
-_LIST_SUFFIXES = (".txt", ".csv", ".lst", ".list")
-_FILE_SUFFIX = re.compile(r"\.[A-Za-z][A-Za-z0-9]{2,3}$")
+_SUBSETS = {"small", "mini", "tiny", "subset", "sample", "debug", "old", "backup"}
+_OF_SPLITS = re.compile(r"(?<![a-z])(train|val|test|split|partition|setid|fold)(ing|id|s)?(?![a-z])", re.IGNORECASE)
+_TABLES = (".txt", ".csv", ".mat", ".json", ".odgt", ".npy", ".pkl")
 
 
 def choose(parts: Mapping[str, T], split: str | None, where: str) -> T:
@@ -47,12 +50,22 @@ def matching(names: Iterable[str], split: str | None) -> list[str]:
 
 def select(listing: Listing, parts: Mapping[str, Sequence[str]], split: str | None, where: str | None = None) -> str:
     """The name that `choose` takes. The other parts' files and folders are set aside, and `check` compares them."""
+    if split is not None and not any(parts) and (hint := _hint_at_lists(listing)):
+        raise ConfigError(f"{where or listing.name} has no split {split!r}. {hint}")
     chosen = choose({name: name for name in parts}, split, where or listing.name)
     listing.split = mentioned(chosen) or listing.split
     for name, members in parts.items():
-        if name and name != chosen:
-            listing.set_aside(members, OTHER_SPLIT)
-            listing.other_splits[name] = {"split": name}
+        if not name or name == chosen:
+            continue
+        if _has_more_of(split or chosen, name):
+            if signatures.is_for_masks(name):  # It is reported with the other files that are left.
+                continue
+            listing.note(
+                MORE_OF_SPLIT,
+                f"Only {chosen!r} is read, and {name!r} is left out. For both, pass split='{chosen}+{name}'.",
+            )
+        listing.set_aside(members, OTHER_SPLIT)
+        listing.other_splits[name] = {"split": name}
     return chosen
 
 
@@ -117,89 +130,26 @@ def offer_counterparts(listing: Listing) -> None:
             listing.other_splits[name] = {"path": path, "split": None, "images": None}
 
 
-def lists_in(files: Iterable[Entry]) -> dict[str, Entry]:
-    """The files that are named as lists of splits are, such as "train.txt" and "val_list.txt"."""
-    candidates = (file for file in files if file.size and paths.suffix(file.path) in _LIST_SUFFIXES)
-    found = [file for file in candidates if _may_be_split(file.name) and is_split(paths.stem(file.name))]
-    if not found or len(found) > _MOST_LISTS:
-        return {}
-    if len(named := {paths.stem(file.name): file for file in found}) == len(found):
-        return named
-    top = paths.common_folder(file.path for file in found)
-    return {paths.relative(file.path, top): file for file in found}
+def may_define(name: str) -> bool:
+    """Whether a file is named as one that assigns records to splits, in whatever form."""
+    return paths.suffix(name) in _TABLES and _OF_SPLITS.search(name) is not None
 
 
-def by_lists(listing: Listing, records: Sequence[str], split: str | None, *, is_chosen: bool) -> list[int] | None:
-    """The places among the files `records` that the list of `split` names. None where no lists divide them.
-
-    With `is_chosen`, the folders have decided the split already, and the lists are only accounted for.
-    """
-    candidates = [file for file in listing.with_suffix(*_LIST_SUFFIXES, depth=ANY_DEPTH) if _may_be_split(file.name)]
-    if not candidates:
-        return None
-    names = [paths.stem(listing.relative(path)) for path in records]
-    stems = set(map(paths.basename, names))  # The labels of "test1.jpg" are no list.
-    lists = lists_in(
-        file for file in candidates if file.path not in listing.claimed and paths.stem(file.name) not in stems
-    )
-    members: dict[str, set[int]] = {}
-    missing: dict[str, list[str]] = {}
-    for name, file in lists.items():
-        lines = names_in(listing.peek_text(file.path), names)
-        places = pairing.match(lines, names, mentioned(name) if is_chosen else "")
-        if lines and 2 * places.count(None) <= len(lines):
-            members[name] = {place for place in places if place is not None}
-            header = paths.suffix(file.path) == ".csv"
-            missing[name] = [line for line, at in zip(lines[header:], places[header:], strict=True) if at is None]
-        elif is_chosen and mentioned(name) != listing.split:
-            listing.set_aside([file.path], OTHER_SPLIT)
-    files = {name: lists[name].path for name in members}
-    unlisted = set(range(len(records))).difference(*members.values())
-    if split == ALL and members:
-        listing.set_aside(files.values(), Reason("unused_lists", "Lists of splits, with split='all'"))
-        return list(range(len(records)))
-    if is_chosen or not members or (split is None and list(map(mentioned, members)) == ["train"]):
-        listing.describe(path for name, path in files.items() if len(members[name]) == len(records))
-        return None
-    if unlisted and not any(mentioned(name).startswith("train") for name in members):
-        members["train"] = unlisted
-    parts = {name: [records[place] for place in places] for name, places in members.items()}
-    where = f"{listing.name}, by {some([listing.relative(path) for path in files.values()])}"
-    chosen = select(listing, parts, split, where)
-    listing.describe(files.values())
-    if lost := missing.get(chosen):
-        listing.note(
-            "listed_files_missing",
-            f"{listing.relative(files[chosen])} names files that are not there ({len(lost):,}: {some(lost)}). "
-            "Restore them, or remove the lines.",
-        )
-    return sorted(members[chosen])
+def _has_more_of(split: str, name: str) -> bool:
+    """Whether a part that was not chosen may hold further records of `split`, as "train_2" does for "train"."""
+    extra = set(split_names.words(name)) - set(split_names.words(split))
+    return means(split, name) and not extra & _SUBSETS and not any(map(mentioned, extra))
 
 
-def names_in(content: str, known: Sequence[str]) -> list[str]:
-    """A list's names without suffixes. A line is a name, or has a column of names beside labels or other paths."""
-    lines = [line.replace("\\", "/") for line in text.lines(content)]
-    last_parts = {pairing.folded(paths.basename(name)) for name in known}
-
-    def column(line: str, separator: str, number: int) -> str:
-        cells = [line] if not separator else line.rsplit(None, 1) if separator == " " else re.split(separator, line)
-        name = cells[min(number, len(cells) - 1)].strip("\"' ").removeprefix("./")
-        return name if pairing.folded(paths.basename(name)) in last_parts else _FILE_SUFFIX.sub("", name)
-
-    def hits(reading: tuple[str, int]) -> int:
-        return sum(pairing.folded(paths.basename(column(line, *reading))) in last_parts for line in spread(lines, 64))
-
-    readings = [("", 0), (" ", 0), *((separator, number) for separator in ("[,;\t]", r"\s+") for number in range(4))]
-    reading = max(readings, key=hits)
-    return [column(line, *reading) for line in lines] if hits(reading) else []
-
-
-def _may_be_split(name: str) -> bool:
-    return re.search("train|val|test|dev", name, re.IGNORECASE) is not None
+def _hint_at_lists(listing: Listing) -> str:
+    names = [listing.relative(file.path) for file in listing.with_suffix(*_TABLES) if may_define(file.name)]
+    if not 0 < len(names) <= 16:
+        return ""
+    return f"It has no splits in a form that is read, though {some(names)} may define some. {WRITE_LISTS}"
 
 
 def _is_counterpart(other: str, name: str) -> bool:
-    if not _may_be_split(other) or mentioned(other) in ("", mentioned(name)):
+    if not split_names.may_mention(other) or mentioned(other) in ("", mentioned(name)):
         return False
     return split_names.rest(other) == split_names.rest(name) or (is_split(other) and is_split(name))
 

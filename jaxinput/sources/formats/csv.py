@@ -9,10 +9,10 @@ import numpy as np
 from jaxinput.errors import DataError
 from jaxinput.source import Source
 from jaxinput.sources import orientation, paths
+from jaxinput.sources.annotated_images import AnnotatedImages, FractionImages
 from jaxinput.sources.discovery import classes, delimited, image_files, named_images, pairing, split_names, splits, text
 from jaxinput.sources.discovery.listing import ANY_DEPTH, Listing, PathLike, spread
 from jaxinput.sources.formats import shapes_table
-from jaxinput.sources.image_sources import AnnotatedImages, FractionImages
 from jaxinput.sources.indexing import index_store, table
 from jaxinput.sources.storage import Entry
 
@@ -76,7 +76,7 @@ def open(
         class_map = classes.resolve(described, where=file.path, used=used, class_names=class_names)
     else:
         class_map = shapes_table.class_map(listing, [root, listing.root], used, class_names, of_all_splits)
-    pictures = named_images.find(listing, _spellings(listing, index.texts("files")), file.path, images)
+    pictures = named_images.find(listing, named_images.with_suffixes(listing, index.texts("files")), file.path, images)
     kind = FractionImages if index.metadata["in_fractions"] else AnnotatedImages
     return kind.of(
         listing, index, pictures, name=file.path, root=root, classes=class_map, exif=exif, check_sizes=check_sizes
@@ -151,17 +151,3 @@ def _descriptions(listing: Listing, folder: str) -> dict[str, str]:
         rows = (row for _, row in delimited.rows(listing.read_text(file.path), file.path))
         return {row[0]: row[1] for row in rows if len(row) > 1 and row[0] != "LabelName"}
     return {}
-
-
-def _spellings(listing: Listing, names: list[str]) -> list[list[str]]:
-    """Open Images leaves the suffix out."""
-    if paths.suffix(names[0]) in image_files.SUFFIXES:
-        return [names]
-    groups = listing.by_suffix(ANY_DEPTH)
-    near = {
-        paths.stem(file.name): file.name
-        for suffix in sorted(image_files.SUFFIXES)
-        for file in groups.get(suffix, ())
-        if split_names.in_path(listing.relative(file.path)) in ("", listing.split)
-    }
-    return [[near.get(name, f"{name}.jpg") for name in names], [f"{name}.png" for name in names], names]

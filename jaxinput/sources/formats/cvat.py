@@ -9,11 +9,11 @@ import numpy as np
 from jaxinput.errors import MAX_PIXELS, DataError
 from jaxinput.source import Source
 from jaxinput.sources import orientation, paths
+from jaxinput.sources.annotated_images import AnnotatedImages
 from jaxinput.sources.discovery import classes, delimited, image_files, named_images, pairing, splits, text
 from jaxinput.sources.discovery.listing import Listing, PathLike, spread
 from jaxinput.sources.formats import shapes_table
 from jaxinput.sources.formats.shapes_table import Shape, points
-from jaxinput.sources.image_sources import AnnotatedImages
 from jaxinput.sources.indexing import index_store, table
 from jaxinput.sources.storage import Entry
 

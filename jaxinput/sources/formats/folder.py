@@ -38,9 +38,8 @@ def open(
     root, pictures = found.root, found.members
     if not pictures:
         raise DataError(f"This holds no {codecs.FORMAT_NAMES} images.", root)
-    if not listing.format_given:
-        unread.refuse_labels(listing, root, pictures)
     pictures = class_folders.in_split(listing, found)
+    unread.check(listing, found, "folder")
     listing.unused_images = _OUTSIDE
     index = index_store.load(
         "folder-2",

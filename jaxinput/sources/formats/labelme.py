@@ -11,11 +11,11 @@ import numpy as np
 from jaxinput.errors import DataError
 from jaxinput.source import Source
 from jaxinput.sources import orientation, paths
+from jaxinput.sources.annotated_images import AnnotatedImages
 from jaxinput.sources.discovery import classes, pairing, text
 from jaxinput.sources.discovery.listing import Listing, PathLike, by_folder, spread
 from jaxinput.sources.formats import per_image
 from jaxinput.sources.formats.shapes_table import Shape, points
-from jaxinput.sources.image_sources import AnnotatedImages
 from jaxinput.sources.storage import Entry
 
 _KEY = re.compile(r'"(shapes|imagePath)"\s*:')

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from jaxinput.errors import DataError
 from jaxinput.progress import progress
 from jaxinput.sources import paths
-from jaxinput.sources.discovery import classes, delimited, image_files, pairing, splits
+from jaxinput.sources.annotated_images import AnnotatedImages
+from jaxinput.sources.discovery import classes, delimited, image_files, pairing, split_lists, splits
 from jaxinput.sources.discovery.listing import Listing, PathLike, by_folder
 from jaxinput.sources.formats import shapes_table
 from jaxinput.sources.formats.shapes_table import Shape
-from jaxinput.sources.image_sources import AnnotatedImages
 from jaxinput.sources.indexing import index_store, table
 from jaxinput.sources.indexing.index_file import Index
 from jaxinput.sources.storage import Entry
@@ -49,10 +49,12 @@ def open(
 ) -> AnnotatedImages:
     if not (every := format.own_files(listing, listing.files())):
         raise DataError(f"This holds no {format.kind.partition('-')[0]} annotation files.", listing.name)
-    root, files = listing.root, _in_split(listing, every, split)
+    root, folders = listing.root, by_folder(every)
+    files = split_lists.annotation_files(listing, folders, splits.by_folders(listing, folders, root), split)
     index = _index(listing, format, files, root)
     listing.claim(files)
     pictures = _pictures(listing, files, index, images)
+    image_files.set_aside_with(listing, every)
     used = index.metadata["used"]
 
     def of_all_splits() -> Iterable[classes.CategoryId]:
@@ -67,18 +69,6 @@ def open(
         count = max([15, *(usual.index(name) + 1 for name in names)])
         class_map = classes.resolve({name: name for name in usual[:count]}, where=root, used=used)
     return kind.of(listing, index, pictures, name=listing.name, root=root, classes=class_map, **fields)
-
-
-def _in_split(listing: Listing, every: list[Entry], split: str | None) -> list[Entry]:
-    folders, files = by_folder(every), every
-    parts = splits.by_folders(listing, folders, listing.root)
-    is_chosen = any(parts) and (len(parts) > 1 or bool(split and splits.matching(parts, split)))
-    if is_chosen:
-        files = [file for folder in parts[splits.select(listing, parts, split)] for file in folders[folder]]
-    places = splits.by_lists(listing, [file.path for file in files], split, is_chosen=is_chosen)
-    if places is None and not is_chosen:
-        splits.select(listing, parts, split)
-    return files if places is None else [files[place] for place in places]
 
 
 def _index(listing: Listing, format: Format, files: Sequence[Entry], root: str) -> Index:

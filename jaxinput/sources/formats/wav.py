@@ -18,7 +18,7 @@ from jaxinput.errors import MAX_RECORD_BYTES, ConfigError, DataError
 from jaxinput.example import Example
 from jaxinput.source import Source
 from jaxinput.sources import paths
-from jaxinput.sources.discovery import class_folders, classes, image_files
+from jaxinput.sources.discovery import class_folders, classes, image_files, unread
 from jaxinput.sources.discovery.listing import Listing, spread
 from jaxinput.sources.indexing import index_file, index_store
 from jaxinput.sources.storage import Entry, Storage
@@ -142,6 +142,7 @@ def _labels(
                 "sounds_without_class", f"The sounds get no labels, because {loose} is in no folder of a class."
             )
         return None, {}
+    unread.check(listing, found, "wav")
     declared = class_folders.declared(listing, found, training_first=False)
     class_map = classes.resolve(declared, where=root, class_names=class_names, first=0)
     try:

@@ -19,10 +19,11 @@ import numpy as np
 from jaxinput.counters import logger
 from jaxinput.file_usage import FileUsage
 from jaxinput.source import Source
-from jaxinput.sources import image_sources, paths
+from jaxinput.sources import paths
+from jaxinput.sources.annotated_images import AnnotatedImages, FractionImages
 from jaxinput.sources.discovery.classes import ClassMap
 from jaxinput.sources.discovery.listing import Listing, spread
-from jaxinput.sources.image_sources import ImageFiles, version_of
+from jaxinput.sources.image_sources import ImageFiles, LabelledImages, version_of
 from jaxinput.sources.indexing import index_file, index_store
 from jaxinput.sources.indexing.index_file import Index
 
@@ -30,10 +31,7 @@ from jaxinput.sources.indexing.index_file import Index
 LEAST_FILES = 50_000
 
 _SAMPLED_FILES = 2000
-_SOURCES = {
-    kind.__name__: kind
-    for kind in (image_sources.LabelledImages, image_sources.AnnotatedImages, image_sources.FractionImages)
-}
+_SOURCES = {kind.__name__: kind for kind in (LabelledImages, AnnotatedImages, FractionImages)}
 
 
 def store(listing: Listing, arguments: Any, source: Source) -> bool:

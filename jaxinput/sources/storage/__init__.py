@@ -22,7 +22,7 @@ from jaxinput.sources.storage.buckets import Bucket
 from jaxinput.sources.storage.credentials import Credentials
 from jaxinput.sources.storage.entry import Entry, GzipEncoded, check_size
 from jaxinput.sources.storage.file_systems import FileSystem
-from jaxinput.sources.storage.local import LocalFiles, leads_back, replacing
+from jaxinput.sources.storage.local import LocalFiles, replacing
 from jaxinput.sources.storage.retries import ListingRefused
 
 __all__ = ["Entry", "ListingRefused", "Storage", "replacing"]
@@ -100,15 +100,6 @@ class Storage:
     def listdir(self, folder: str, *, hidden: bool = False) -> list[Entry]:
         """A folder's files and folders, sorted by name. A bucket may raise `ListingRefused`."""
         return sorted(entry for entry in self._holder(folder).listdir(folder) if hidden or not is_hidden(entry.name))
-
-    def walk(self, folder: str, *, depth: int = 32) -> list[Entry]:
-        """The files at most `depth` levels down (1: in the folder itself), sorted by path."""
-        files, folders = [], [folder]
-        for _ in range(depth):
-            entries = [entry for found in self.map(self.listdir, folders, near=folder) for entry in found]
-            files += [entry for entry in entries if not entry.is_dir]
-            folders = [entry.path for entry in entries if entry.is_dir and not leads_back(entry.path)]
-        return sorted(files)
 
     def glob(self, pattern: str) -> list[Entry]:
         """What matches a pattern of `*`, `?`, `[...]` and `**`, sorted by path."""

@@ -176,7 +176,10 @@ class _Parser:
     def finish(self, drop_duplicates: bool) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         table = self.table
         if self._problems and not self._good:
-            raise DataError(f"No annotation is that of an object. {next(iter(self._problems.values()))}")
+            raise DataError(
+                f"No annotation is that of an object. {next(iter(self._problems.values()))} If they are the classes "
+                "of whole images, read them yourself and call jaxinput.as_source."
+            )
         records = self._match_images()
         for owner, problem in self._problems.items():
             if records[owner] >= 0:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,20 @@ from jaxinput.errors import DataError
 from jaxinput.progress import progress
 from jaxinput.source import Source
 from jaxinput.sources import orientation, paths
-from jaxinput.sources.discovery import class_lists, classes, named_images, signatures, split_names, splits, text
-from jaxinput.sources.discovery.listing import Listing, PathLike, Reason, by_folder, spread
+from jaxinput.sources.annotated_images import AnnotatedImages
+from jaxinput.sources.discovery import (
+    class_lists,
+    classes,
+    image_files,
+    named_images,
+    signatures,
+    split_names,
+    splits,
+    text,
+)
+from jaxinput.sources.discovery.listing import ANY_DEPTH, UNUSED_IMAGES, Listing, PathLike, Reason, by_folder, spread
 from jaxinput.sources.formats.coco import coco_json, further
-from jaxinput.sources.image_sources import AnnotatedImages, LabelledImages
+from jaxinput.sources.image_sources import LabelledImages
 from jaxinput.sources.indexing import index_store, table
 from jaxinput.sources.indexing.index_file import Index
 from jaxinput.sources.storage import Entry
@@ -25,6 +35,10 @@ _TELLING_NAME = re.compile("annotations|instances|labels|coco|lvis", re.IGNORECA
 _MOST_FILES_A_FOLDER = 64
 _END_BYTES = 1 << 20
 _NOT_NAMED = Reason("unused_images", "Images that this annotation file does not name")
+_OTHER_TASK = re.compile("(captions|person_keypoints|stuff|panoptic|image_info)_")
+_OTHER_TASKS = Reason("other_annotations", "COCO files for other tasks")
+#: Other splits' files are indexed, to see which images they name, while they are no larger than this in all.
+_MOST_OTHER_BYTES = 1 << 28
 _OTHER_FILES = Reason("other_annotations", "Other COCO files", "Open one by its own path to read it.")
 
 
@@ -48,11 +62,17 @@ def open(
 ) -> Source:
     orientation.check_setting(exif)
     table.check_box_format(box_format)
-    file, training = _choose(listing, split)
+    file, training, others = _choose(listing, split)
     index = _index(listing, file, box_format, bool(ignore_as_crowd), bool(drop_duplicates))
     listing.describe([file.path])
     spellings = [index.texts(column) for column in ("files", "urls") if column in index]
-    pictures = named_images.find(listing, spellings, file.path, images)
+
+    def names_of(other: str) -> set[str] | None:
+        return _names_in(listing, [each for name, each in others.items() if split_names.mentioned(name) == other])
+
+    pictures = named_images.find(listing, spellings, file.path, images, names_of)
+    if others and listing.folder:
+        _report_unannotated(listing, pictures, list(others.values()))
     facts = index.metadata
     class_map = classes.resolve(
         dict(facts["declared"]),
@@ -129,6 +149,34 @@ def _index(listing: Listing, file: Entry, box_format: str, ignore_as_crowd: bool
     )
 
 
+def _names_in(listing: Listing, files: Sequence[Entry]) -> set[str] | None:
+    """The keys of the images that other annotation files name. None if there are none, or they are too large."""
+    if not files or sum(file.size for file in files) > _MOST_OTHER_BYTES:
+        return None
+    names: set[str] = set()
+    for file in files:
+        listing.watch(file.path)
+        try:
+            index = _index(listing, file, "xywh", False, False)
+        except DataError:
+            return None
+        names.update(named_images.key(name) for key in ("files", "urls") if key in index for name in index.texts(key))
+    return names
+
+
+def _report_unannotated(listing: Listing, pictures: Sequence[Entry], others: Sequence[Entry]) -> None:
+    """Of the images that this split's file does not name, those are left over that no other file names either."""
+    used, own = set(pictures), {paths.parent(picture.path) for picture in pictures}
+    spare = by_folder(file for file in listing.with_suffix(*image_files.SUFFIXES, depth=ANY_DEPTH) if file not in used)
+    if not (folders := sorted(own & spare.keys())):
+        return
+    named = _names_in(listing, others)
+    for folder in folders:
+        if named is not None or (listing.split and split_names.in_path(f"{folder}/.") == listing.split):
+            lone = (file.path for file in spare[folder] if named_images.key(file.name) not in (named or ()))
+            listing.set_aside(lone, UNUSED_IMAGES)
+
+
 def _training_classes(listing: Listing, file: Entry, class_offset: int | None) -> classes.ClassMap | None:
     """The training split's file may be large, and writers put the categories at one of its ends."""
     listing.watch(file.path)
@@ -192,8 +240,8 @@ def _head(listing: Listing, entry: Entry) -> str:
     return text.decode(listing.head(entry))
 
 
-def _choose(listing: Listing, split: str | None) -> tuple[Entry, Entry | None]:
-    """The file to read; and the training split's, if that is another."""
+def _choose(listing: Listing, split: str | None) -> tuple[Entry, Entry | None, dict[str, Entry]]:
+    """The file to read; the training split's, if that is another; and the other files by their splits' names."""
     every = _annotation_files(listing) or listing.files(0)
     if not every:
         raise DataError("This holds no COCO annotation file. Name the JSON file itself.", listing.name)
@@ -204,13 +252,17 @@ def _choose(listing: Listing, split: str | None) -> tuple[Entry, Entry | None]:
     others = {name: [file.path] if split_names.mentioned(name) else [] for name, file in parts.items()}
     file = parts[splits.select(listing, others, split)]
     listing.other_splits = {name: changes for name, changes in listing.other_splits.items() if others[name]}
+    listing.set_aside((each.path for each in every if _OTHER_TASK.match(each.name)), _OTHER_TASKS)
     listing.set_aside((entry.path for entry in every), _OTHER_FILES)
     if len(every) > 1 or not listing.folder:
         listing.unused_images = _NOT_NAMED
-    training = splits.counterparts(listing, file.path).get("train")
+    beside = splits.counterparts(listing, file.path)
+    training = beside.get("train")
     if training is None and listing.split not in ("", "train") and len(named := splits.matching(parts, "train")) == 1:
         training = parts[named[0]].path
-    return file, listing.find(training) if training else None
+    rest = {name: each for name, each in parts.items() if each != file}
+    rest = rest or {name: each for name, path in beside.items() if (each := listing.find(path))}
+    return file, listing.find(training) if training else None, rest
 
 
 def _by_split(files: list[Entry]) -> dict[str, Entry]:

@@ -23,7 +23,8 @@ def files(listing: Listing) -> list[Entry]:
     named = [
         file for file in listing.with_suffix(".jsonl", ".csv") if file.name.lower() in _NAMES or not listing.folder
     ]
-    found = [file for file in named if _FILE_NAME.search(listing.head(file).replace(b"\0", b""))]
+    is_meant = listing.format_given and not listing.folder
+    found = [file for file in named if is_meant or _FILE_NAME.search(listing.head(file).replace(b"\0", b""))]
     return sorted(file for file in found if not delimited.has_boxes(listing, file))
 
 
@@ -74,7 +75,8 @@ def build(
 
 def _roles(rows: list[dict[str, Any]], keys: Any) -> Roles:
     names = list(dict.fromkeys(name for row in rows for name in row))
-    return Roles.of(names, [name for name in names if name.endswith("file_name")], {}, keys)
+    given = keys.get("image") if isinstance(keys, dict) else None
+    return Roles.of(names, [name for name in names if name.endswith("file_name") or name == given], {}, keys)
 
 
 def _rows(listing: Listing, file: Entry) -> list[dict[str, Any]]:

@@ -7,11 +7,12 @@ from jaxinput.errors import DataError
 from jaxinput.ops.map_codecs import Coding
 from jaxinput.source import Source
 from jaxinput.sources import orientation, paths
+from jaxinput.sources.annotated_images import AnnotatedImages
 from jaxinput.sources.discovery import classes, named_images, pairing, shards, splits
 from jaxinput.sources.discovery.listing import Listing, PathLike, by_folder
 from jaxinput.sources.formats.huggingface import metadata, parquet
 from jaxinput.sources.formats.huggingface.columns import Roles
-from jaxinput.sources.image_sources import AnnotatedImages, LabelledImages
+from jaxinput.sources.image_sources import LabelledImages
 from jaxinput.sources.indexing import index_store, table
 from jaxinput.sources.indexing.index_file import Index
 from jaxinput.sources.map_files import MapFiles
@@ -78,7 +79,9 @@ def open(
                 own = [entry if name else None for entry, name in zip(found, names, strict=True)]
                 maps[role] = MapFiles(listing, own, Coding("depth" if role == "depth" else "indexes"), root)
         kind, fields = parts(index, file.path)
-        pictures = named_images.find(listing, [index.texts("files")], file.path, images)
+        pictures = named_images.find(
+            listing, named_images.with_suffixes(listing, index.texts("files")), file.path, images
+        )
         return kind.of(listing, index, pictures, root=root, maps=maps, **fields)
 
     if not (every := sorted(listing.with_suffix(".parquet")) or listing.files(0)):

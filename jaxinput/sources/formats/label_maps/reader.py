@@ -10,7 +10,7 @@ from jaxinput.errors import ConfigError, DataError
 from jaxinput.ops.map_codecs import Coding
 from jaxinput.source import Source
 from jaxinput.sources import orientation, paths
-from jaxinput.sources.discovery import classes, image_files, pairing, splits
+from jaxinput.sources.discovery import classes, image_files, pairing, split_lists, splits
 from jaxinput.sources.discovery.listing import ANY_DEPTH, OTHER_SPLIT, Listing, PathLike, Reason, by_folder, spread
 from jaxinput.sources.formats.label_maps import codings, layout, palettes
 from jaxinput.sources.formats.label_maps.layout import DEPTH, LABEL_MAP, Pairs
@@ -142,17 +142,18 @@ def _in_split(listing: Listing, pairs: Pairs, split: str | None) -> list[int]:
         listing.set_aside([paths.parent(lists.path)], OTHER_SPLIT)
         stems = [paths.stem(picture.name) for picture in pictures]
         path = named[splits.select(listing, {name: [path] for name, path in named.items()}, split)]
-        lines = splits.names_in(listing.read_text(path), stems)
+        lines = split_lists.names_in(listing.read_text(path), stems)
         found = pairing.match(lines, stems)
         if None in found or not found:
             lost = next((line for line, place in zip(lines, found, strict=True) if place is None), "any")
             raise DataError(f"There is no image for {lost!r}. Restore it, or remove the line.", path)
         places = [place for place in found if place is not None]
     else:
-        if is_chosen:
-            folders = set(parts[splits.select(listing, {name: [] for name in parts}, split)])
+        folder = split_lists.choose_folder(listing, dict.fromkeys(parts, ()), split) if is_chosen else None
+        if folder is not None:
+            folders = set(parts[folder])
             places = [place for place in places if paths.parent(pictures[place].path) in folders]
-        inner = splits.by_lists(listing, [pictures[place].path for place in places], split, is_chosen=is_chosen)
+        inner = split_lists.apply(listing, [pictures[place].path for place in places], split, folder)
         if inner is None and not is_chosen and not lists:
             splits.select(listing, parts, split)
         places = places if inner is None else [places[place] for place in inner]

@@ -15,7 +15,16 @@ from jaxinput.parallel import parallel_map
 from jaxinput.progress import progress
 from jaxinput.source import Source, digest
 from jaxinput.sources import paths
-from jaxinput.sources.discovery import class_folders, class_lists, classes, image_files, named_images, splits, text
+from jaxinput.sources.discovery import (
+    class_folders,
+    class_lists,
+    classes,
+    image_files,
+    named_images,
+    splits,
+    text,
+    unread,
+)
 from jaxinput.sources.discovery.listing import Listing, PathLike, some
 from jaxinput.sources.formats.video import containers
 from jaxinput.sources.indexing import index_file, index_store
@@ -105,6 +114,7 @@ def open(
     else:
         found = class_folders.find(listing, split, _members, ())
         files, root = class_folders.in_split(listing, found), found.root
+        unread.check(listing, found, "video")
         keys = [class_folders.class_of(paths.relative(file.path, root)) for file in files]
         declared = class_folders.declared(listing, found, training_first=True) if any(keys) else {}
     if not files:

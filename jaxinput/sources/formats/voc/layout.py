@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from jaxinput.errors import DataError
 from jaxinput.sources import paths
-from jaxinput.sources.discovery import image_files, pairing, signatures, split_names, splits, text
-from jaxinput.sources.discovery.listing import OTHER_SPLIT, Listing, PathLike, Reason, by_folder, spread
+from jaxinput.sources.discovery import image_files, pairing, signatures, split_lists, split_names, splits, text
+from jaxinput.sources.discovery.listing import Listing, PathLike, Reason, by_folder, spread
 from jaxinput.sources.storage import Entry
 
 _SNIFFED = 16
@@ -38,14 +38,7 @@ def in_split(listing: Listing, root: str, files: list[Entry], split: str | None)
     listing.set_aside((path for part in lists.values() for path, _, _ in part), _OTHER_LISTS)
     if lists and split == splits.ALL:
         return files
-    is_chosen = any(parts) and (len(parts) > 1 or bool(split and splits.matching(parts, split)))
-    if is_chosen:
-        members = {name: [file.path for folder in part for file in folders[folder]] for name, part in parts.items()}
-        files = [file for folder in parts[splits.select(listing, members, split)] for file in folders[folder]]
-    places = splits.by_lists(listing, [file.path for file in files], split, is_chosen=is_chosen)
-    if places is None and not is_chosen:
-        splits.select(listing, parts, split)
-    return files if places is None else [files[place] for place in places]
+    return split_lists.annotation_files(listing, folders, parts, split)
 
 
 def pictures_of(
@@ -78,19 +71,6 @@ def pictures_of(
     return places, {file.path: picture for file, picture in pairs}
 
 
-def set_aside_images(listing: Listing, every: list[Entry]) -> None:
-    """An image whose XML file is left for a reason is left for the same."""
-    reasons = {
-        image_files.stem_key(file): listing.reasons[file.path]
-        for file in every
-        if file.path in listing.reasons and file.path not in listing.claimed
-    }
-    covered = [entry for folder in dict.fromkeys(listing.covered) for entry in listing.listdir(folder)]
-    for file in (*listing.files(), *covered) if reasons else ():
-        if paths.suffix(file.path) in image_files.SUFFIXES and (reason := reasons.get(image_files.stem_key(file))):
-            listing.set_aside([file.path], reason if reason == OTHER_SPLIT else Reason(reason.kind, "Their images"))
-
-
 #: A list, the folder that its lines start from, and the XML files under that.
 _List = tuple[str, str, list[Entry]]
 
@@ -108,11 +88,19 @@ def _image_sets(listing: Listing, root: str, files: list[Entry], split: str | No
     lists: dict[str, list[_List]] = {}
     for folder, group in tops.items():
         main = pairing.find(listing, paths.parent(folder), "ImageSets/Main")
-        for entry in listing.listdir(main.path) if main else ():
-            name = paths.stem(entry.name)
-            # The challenge also has a list for each class, such as cat_train.txt.
-            if paths.suffix(entry.name) == ".txt" and ("_" not in name or name == split or split_names.is_split(name)):
-                lists.setdefault(name, []).append((entry.path, folder, group))
+        texts = [entry for entry in listing.listdir(main.path) if paths.suffix(entry.name) == ".txt"] if main else []
+        names = {paths.stem(entry.name): entry.path for entry in texts}
+        # The challenge also has a list for each class, such as cat_train.txt. Those count only where no others do.
+        own = [name for name in names if "_" not in name or name == split or split_names.is_split(name)]
+        others = [name for name in names if name not in own and split_names.mentioned(name)]
+        if split is not None and (not own or not splits.matching(own, split)):
+            own += splits.matching(others, split) if own else others
+        elif not own:
+            listing.set_aside((names[name] for name in others), split_lists.NOT_APPLIED)
+        elif split in own and not split_names.is_split(split):
+            own += [name for name in others if split_names.rest(name) == split_names.rest(split)]
+        for name in own:
+            lists.setdefault(name, []).append((names[name], folder, group))
         listing.set_aside([paths.parent(main.path)] if main else [], _OTHER_LISTS)
     return lists
 
@@ -120,7 +108,7 @@ def _image_sets(listing: Listing, root: str, files: list[Entry], split: str | No
 def _listed(listing: Listing, lists: dict[str, list[_List]], split: str | None) -> list[Entry]:
     def members(path: str, folder: str, files: list[Entry]) -> list[Entry]:
         known = [paths.stem(paths.relative(file.path, folder)) for file in files]
-        names = splits.names_in(listing.peek_text(path), known) or text.lines(listing.peek_text(path))
+        names = split_lists.names_in(listing.peek_text(path), known) or text.lines(listing.peek_text(path))
         return [
             files[place] if place is not None else Entry(paths.join(folder, f"{name}.xml"), 0, "", False)
             for name, place in zip(names, pairing.match(names, known), strict=True)

@@ -8,12 +8,12 @@ import numpy as np
 from jaxinput.errors import DataError
 from jaxinput.source import Source
 from jaxinput.sources import orientation, paths
+from jaxinput.sources.annotated_images import AnnotatedImages
 from jaxinput.sources.discovery import class_lists, classes, image_files, pairing, splits
 from jaxinput.sources.discovery.listing import ANY_DEPTH, Listing, PathLike, Reason, some
 from jaxinput.sources.formats.label_maps import palettes
 from jaxinput.sources.formats.label_maps import reader as label_maps
 from jaxinput.sources.formats.voc import layout, voc_xml
-from jaxinput.sources.image_sources import AnnotatedImages
 from jaxinput.sources.indexing import index_store, table
 from jaxinput.sources.storage import Entry
 
@@ -106,7 +106,7 @@ def open(
     )
     listing.claim(file for file in files if file.stamp or file.size)
     listing.unused_images = _BARE_IMAGES
-    layout.set_aside_images(listing, every)
+    image_files.set_aside_with(listing, every)
     used = index.metadata["used"]
     if class_names is None:
         class_map = _classes(listing, root, every, files, used, label_map)

@@ -2,11 +2,21 @@
 
 import contextlib
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jaxinput.errors import DataError
 from jaxinput.sources import paths
-from jaxinput.sources.discovery import image_files, named_images, pairing, signatures, split_names, splits, text
+from jaxinput.sources.discovery import (
+    image_files,
+    named_images,
+    pairing,
+    signatures,
+    split_lists,
+    split_names,
+    splits,
+    text,
+)
 from jaxinput.sources.discovery.listing import OTHER_SPLIT, Listing, PathLike, spread
 from jaxinput.sources.formats.yolo import descriptions, labels
 from jaxinput.sources.formats.yolo.descriptions import Description
@@ -99,23 +109,21 @@ def _undeclared(
     listing: Listing, parts: dict[str, list[str]], split: str | None, images: PathLike | None
 ) -> list[Pair]:
     """Splits are folders, or else lists that lie with the data."""
-    is_chosen = any(parts) and (len(parts) > 1 or bool(split and splits.matching(parts, split)))
-    folders = parts[splits.select(listing, parts, split)] if is_chosen else next(iter(parts.values()))
-    pairs = labels.from_labels(listing, folders, images)
-    for name, others in parts.items():
-        for folder in others if name and others is not folders else ():
-            listing.set_aside(
-                image_files.mirrors(listing, folder, image_files.LABEL_FOLDERS, image_files.IMAGE_FOLDERS), OTHER_SPLIT
-            )
-    places = splits.by_lists(listing, [picture.path for picture, _ in pairs], split, is_chosen=is_chosen)
-    if places is None:
-        if not is_chosen:
-            splits.select(listing, parts, split)
-        return pairs
-    listing.set_aside(
-        (label.path for picture, label in pairs if label and picture.path in listing.reasons), OTHER_SPLIT
-    )
-    return [pairs[place] for place in places]
+    every: list[Pair] = []
+
+    def pairs_in(folders: Sequence[str]) -> list[Pair]:
+        every.extend(labels.from_labels(listing, folders, images))
+        return every
+
+    pairs = split_lists.in_split(listing, parts, split, pairs_in, lambda pair: pair[0].path)
+    for folder in [folder for folders in parts.values() for folder in folders if folder in listing.reasons]:
+        listing.set_aside(
+            image_files.mirrors(listing, folder, image_files.LABEL_FOLDERS, image_files.IMAGE_FOLDERS), OTHER_SPLIT
+        )
+    for picture, label in every if len(pairs) < len(every) else ():
+        if label and picture.path in listing.reasons:
+            listing.set_aside([label.path], listing.reasons[picture.path])
+    return pairs
 
 
 def _darknet_lists(listing: Listing, description: Description) -> dict[str, str]:
@@ -128,7 +136,7 @@ def _darknet_lists(listing: Listing, description: Description) -> dict[str, str]
             where = listing.relative(description.path)
             listing.note("split_list_missing", f"{where} names {path!r} as the split {name!r}, which is not there.")
     for folder in dict.fromkeys(map(paths.parent, list(lists.values()))):
-        for name, file in splits.lists_in(listing.listdir(folder)).items():
+        for name, file in split_lists.lists_in(listing.listdir(folder)).items():
             if file.path not in lists.values() and signatures.IMAGE_NAME.search(text.decode(listing.head(file))):
                 lists[name if name not in lists else file.name] = file.path
     return lists
@@ -136,6 +144,7 @@ def _darknet_lists(listing: Listing, description: Description) -> dict[str, str]
 
 def _declared(listing: Listing, description: Description, parts: dict[str, Any], split: str | None) -> list[Pair]:
     chosen = splits.select(listing, dict.fromkeys(parts, ()), split, description.path)
+    _check_shortened(listing, description, parts, chosen)
     pairs = labels.from_images(listing, _declared_images(listing, description, parts[chosen], is_chosen=True))
     # The other splits matter only where their files would otherwise be reported as left over.
     for name, part in (
@@ -149,6 +158,45 @@ def _declared(listing: Listing, description: Description, parts: dict[str, Any],
             )
             listing.set_aside((file.path for pair in others for file in pair if file), OTHER_SPLIT)
     return pairs
+
+
+def _check_shortened(listing: Listing, description: Description, parts: dict[str, Any], chosen: str) -> None:
+    """A path from another machine is cut to the end that exists. That must not make it another path's twin."""
+    found: dict[Entry, list[tuple[int, bool, list[str], str, str]]] = {}
+    for split, part in parts.items():
+        for name in part if isinstance(part, list) else [part]:
+            with contextlib.suppress(DataError):
+                if isinstance(name, str) and (entry := pairing.find_by_end(listing, description.bases, name)):
+                    dropped = _dropped(name, entry.path)
+                    claim = len(dropped), split_names.mentioned(split) != "train", dropped, split
+                    found.setdefault(entry, []).append((*claim, name))
+    for entry, claims in found.items():
+        (*_, best, owner, spelling), place = min(claims), listing.relative(entry.path)
+        for *_, dropped, split, name in claims:
+            if split != chosen or not dropped:
+                continue
+            if dropped != best:
+                raise DataError(
+                    f"The split's path {name!r} is not there. Its end {place!r} is, but as {spelling!r} of {owner!r}. "
+                    "Restore the data, or correct the path.",
+                    description.path,
+                )
+            spoken = split_names.in_path(f"{place}/.")
+            if owner == chosen and spoken and not split_names.overlap(split_names.mentioned(chosen), spoken):
+                listing.note(
+                    "two_readings",
+                    f"The path {name!r} of {chosen!r} is not there, so {place!r} is read. If that is right, write it "
+                    f"in {listing.relative(description.path)}.",
+                )
+
+
+def _dropped(name: str, path: str) -> list[str]:
+    """The folders at the start of a declared `name` that the `path` which was found for it lacks."""
+    ours, theirs = pairing.folded(pairing.portable(name)).split("/"), pairing.folded(path).split("/")
+    ours = [part for part in ours if part not in ("", ".", "..")]
+    while ours and theirs and ours[-1] == theirs.pop():
+        ours.pop()
+    return ours
 
 
 def _declared_images(listing: Listing, description: Description, part: Any, *, is_chosen: bool) -> list[Entry]:

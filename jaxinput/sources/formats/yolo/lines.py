@@ -11,6 +11,7 @@ from jaxinput.sources.discovery import text
 from jaxinput.sources.discovery.listing import some
 from jaxinput.sources.indexing.table import LARGEST_FRACTION, MAX_KEYPOINTS, Table, as_blobs, not_a_fraction
 
+_OWN_FORMAT = "If the lines are not a class, a centre and a size, they are in another format: convert them."
 _MOST = 0.9
 _SEPARATOR = re.compile(r"[,;](\s|$)|;")
 _AS_BOXES = "Pass line_format='box' to read the first four as a box and pass over the rest"
@@ -195,7 +196,7 @@ def _far(numbers: np.ndarray) -> str | None:
     if not (np.abs(numbers) > LARGEST_FRACTION).any():
         return None
     far = next((value for value in numbers.tolist() if math.isfinite(value) and abs(value) > LARGEST_FRACTION), None)
-    return None if far is None else not_a_fraction(far)
+    return None if far is None else f"{not_a_fraction(far)} {_OWN_FORMAT}"
 
 
 def _is_pose(numbers: np.ndarray) -> bool:

@@ -8,10 +8,10 @@ from jaxinput.errors import DataError
 from jaxinput.progress import progress
 from jaxinput.source import Source
 from jaxinput.sources import orientation, paths
+from jaxinput.sources.annotated_images import FractionImages
 from jaxinput.sources.discovery import class_lists, classes, splits, text
 from jaxinput.sources.discovery.listing import Listing, PathLike, some
 from jaxinput.sources.formats.yolo import layout, lines
-from jaxinput.sources.image_sources import FractionImages
 from jaxinput.sources.indexing import index_store, table
 from jaxinput.sources.indexing.index_file import Index
 from jaxinput.sources.storage import Entry
