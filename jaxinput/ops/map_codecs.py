@@ -7,10 +7,15 @@ from typing import Literal
 
 import numpy as np
 
+from jaxinput import counters
 from jaxinput.errors import DataError
 from jaxinput.ops import codecs
 
 IGNORED = 255
+_BLACK_AND_WHITE = (
+    "A label map holds only 0 and 255, and 255 marks ignored pixels. If it is the foreground, use "
+    "source.map(lambda example: {**example, 'label_map': example['label_map'] // 255})."
+)
 
 
 def pixels(data: bytes, *, colours: bool = False) -> np.ndarray:
@@ -60,7 +65,8 @@ def translated(values: np.ndarray, table: Mapping[int, int], other: int) -> np.n
 class Coding:
     """How a dataset's files hold their numbers."""
 
-    kind: Literal["indexes", "binary", "threshold", "colours", "segments", "depth"]
+    #: "stored" is "indexes" for a dataset whose maps have not been looked at together.
+    kind: Literal["indexes", "stored", "binary", "threshold", "colours", "segments", "depth"]
     #: Packed colour to index.
     colours: tuple[tuple[int, int], ...] = ()
     #: Index to class id, if they differ. Any other index is then an error.
@@ -68,7 +74,7 @@ class Coding:
     wide: bool = False
 
     def decode(self, data: bytes) -> np.ndarray:
-        values = pixels(data, colours=self.kind not in ("indexes", "depth"))
+        values = pixels(data, colours=self.kind not in ("indexes", "stored", "depth"))
         if self.kind == "segments":
             is_grey = values.ndim == 2 and not codecs.has_colour_channels(data)
             return values.astype(np.int32) if is_grey else packed(values)
@@ -78,7 +84,9 @@ class Coding:
             values = (values if values.ndim == 2 else values.max(axis=2)) > 127
         elif values.ndim == 3:
             raise DataError("The map has colours, unlike the dataset's other maps or depth. Save it as they are.")
-        elif self.kind == "depth":
+        elif self.kind in ("stored", "depth"):
+            if self.kind == "stored" and values.max() == IGNORED and not (values % IGNORED).any():
+                counters.count("black_and_white_maps", _BLACK_AND_WHITE)
             return values
         elif self.kind == "binary":
             if len(others := values[(values != 0) & (values != 255)]):

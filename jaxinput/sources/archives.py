@@ -53,17 +53,20 @@ def is_compressed(head: bytes) -> bool:
 
 
 def decompressed(storage: Storage, entry: Entry) -> str:
-    """The path of a plain copy. That of a damaged file ends where the damage starts."""
+    """The path of a plain copy. That of a cut-off file has what is there."""
 
     def make(path: str) -> None:
         with ranged_file(storage, entry.path, entry.size, 8 << 20) as file, cache_files.writing(path) as copy:
             opener = _OPENERS.get(file.read(3), gzip.open)
             file.seek(0)
-            with contextlib.suppress(_Damaged):
+            try:
                 for piece in _pieces(opener(file)):
                     check_ratio(copy.tell(), file.tell())
                     check_room(entry, paths.parent(path), len(piece))
                     copy.write(piece)
+            except _Damaged as error:  # A checksum comes last, and tells nothing of where the damage lies.
+                if not isinstance(error.args[0], EOFError):
+                    raise DataError(f"The compressed tar is damaged ({error}).") from None
 
     return once(entry, "tar", make)
 

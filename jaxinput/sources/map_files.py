@@ -38,6 +38,15 @@ class MapFiles:
         return StoredMap(size, functools.partial(_load, self._storage, path, self._coding, size, orientation))
 
 
+def as_stored(key: str) -> Coding:
+    """For the `label_map` or the `depth` of a format that has no `coding=`."""
+    return Coding("depth" if key == "depth" else "stored")
+
+
+def stored_map(key: str, data: bytes, size: tuple[int, int], orientation: int) -> StoredMap:
+    return StoredMap(size, functools.partial(decoded, data, as_stored(key), size, orientation))
+
+
 def decoded(data: bytes, coding: Coding, size: tuple[int, int], orientation: int = 1) -> np.ndarray:
     """A map is upright, unless it has the shape that its image has before a quarter turn."""
     found = codecs.image_size(data)

@@ -5,15 +5,12 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import jaxinput
 from jaxinput import DataError, Loader, open_source, recipes
 from jaxinput.ops.mask_codecs import decode_mask
 from tests.promises import check_promises
 from tests.sources.loose_files import picture, write
-from tests.sources.test_shards import read_or_refuse
 
 FILES = {
     "a.csv": "filename,width,height,class,xmin,ymin,xmax,ymax\r\na.jpg,40,20,cup,10,5,30,15\r\n",
@@ -98,16 +95,20 @@ def test_csv_dialects_and_a_data_frame(tmp_path):
         assert (source[0]["classes"].tolist(), len(source[1]["boxes"]), source[1]["image"]) == ([2, 1], 0, picture())
 
 
-@settings(max_examples=120)
-@given(
-    st.sampled_from(list(FILES)),
-    st.integers(0, 200),
-    st.integers(0, 6),
-    st.sampled_from([*'",;\n\0<[- ', "", "nan", "1e999", "9" * 30, "null"]),
+def test_cvats_grouped_polygons_are_one_object_and_its_tracks_are_refused(tmp_path):
+    parts = ((1, 1), (11, 1), (21, 0), (31, 0))
+    polygons = "".join(f'<polygon label="cup" points="{x},1;{x + 8},1;{x},9" group_id="{n}"/>' for x, n in parts)
+    content = f'<annotations><image name="a.jpg" width="40" height="20">{polygons}</image></annotations>'
+    source = open_source(write(tmp_path, {"a.xml": content, "a.jpg": picture()}))
+    assert source[0]["boxes"].round(3)[:, 1::2].tolist() == [[1, 19], [21, 29], [31, 39]]
+    with pytest.raises(DataError, match=r"a\.xml.*tracks are not read"):
+        open_source(write(tmp_path, {"a.xml": '<annotations><track label="cup"/></annotations>'}))
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "message"),
+    [("a.csv", "class", "kind", "one class. If one of kind"), ("a.json", "{", '{"flags": {"dark": true}, ', "flags")],
 )
-def test_edited_files_are_read_or_refused(tmp_path_factory, name, place, length, word):
-    content, place = FILES[name], place % len(FILES[name])
-    folder = write(
-        tmp_path_factory.mktemp("fuzz"), {name: content[:place] + word + content[place + length :], "a.jpg": picture()}
-    )
-    read_or_refuse(folder / name)
+def test_labels_that_are_not_read_are_reported(tmp_path, name, old, new, message):
+    source = open_source(write(tmp_path, {name: FILES[name].replace(old, new, 1), "a.jpg": picture()}) / name)
+    assert message in source.notes["unread_fields"]

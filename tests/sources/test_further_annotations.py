@@ -108,7 +108,7 @@ def test_turned_boxes_give_their_corners(tmp_path):
 )
 def test_real_label_maps(foreign, name, split, count, values, classes):
     source = open_source(foreign / "semantic" / name, split=split)
-    assert (len(source), len(source.class_names), dict(source.notes)) == (count, classes, {})
+    assert (len(source), len(source.class_names), source.notes.keys() - {"unread_masks"}) == (count, classes, set())
     for example, size in zip(examples(source), source.image_sizes().tolist(), strict=True):
         found = np.asarray(example["label_map"])
         assert (found.dtype, list(found.shape)) == (np.uint8, size)

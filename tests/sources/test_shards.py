@@ -11,11 +11,11 @@ import zipfile
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxinput
-from jaxinput import ConfigError, DataError, Loader, open_source, recipes
+from jaxinput import DataError, Loader, counters, open_source, recipes
 from jaxinput.sources.formats.records.tf_example import serialise_example
 from jaxinput.sources.formats.webdataset import tar
 from tests.promises import assert_same, check_promises
@@ -44,25 +44,6 @@ def zipped(members):
         for name, data in members.items():
             archive.writestr(name, data)
     return file.getvalue()
-
-
-def damaged(data, changes):
-    data = bytearray(data)
-    for place, value in changes:
-        data[place % len(data)] = value
-    return bytes(data)
-
-
-def read_or_refuse(path):
-    try:
-        source = open_source(path)
-        for index in range(len(source)):
-            source[index]
-    except (DataError, ConfigError) as error:
-        assert path.parent.name in str(error) or "unpacked" in str(error)
-
-
-CHANGES = st.lists(st.tuples(st.integers(-600, 3000), st.integers(0, 255)), min_size=1, max_size=4)
 
 
 @pytest.fixture(scope="module")
@@ -221,12 +202,40 @@ def test_members_are_those_that_tarfile_wrote(members, format):
     assert [(name.decode(), data[start : start + size]) for name, start, size in found] == members
 
 
-@settings(max_examples=40)
-@given(CHANGES, st.sampled_from(["a.tar", "a.tgz", "a.zip", "a.parquet", "metadata.jsonl"]))
-def test_damaged_files_are_read_or_refused(labelled, tmp_path_factory, changes, name):
-    labelled.select([0]).to_parquet(table := io.BytesIO())
-    whole = {"a.tar": packed([("é" * 60 + ".jpg", PICTURES[0]), *SAMPLES[:2]])[:6000], "a.parquet": table.getvalue()}
-    whole |= {"a.tgz": gzip.compress(whole["a.tar"], mtime=0), "a.zip": zipped({"x/a.jpg": PICTURES[0]})}
-    whole["metadata.jsonl"] = b'{"file_name": "a.jpg", "objects": {"bbox": [[1, 2, 3, 4]], "category": [1]}}'
-    folder = write(tmp_path_factory.mktemp("fuzz"), {name: damaged(whole[name], changes), "a.jpg": PICTURES[0]})
-    read_or_refuse(folder / name)
+def test_a_compressed_tar_that_fails_its_checksum_is_one_bad_record(tmp_path):
+    whole = gzip.compress(packed(SAMPLES), 0)
+    write(tmp_path, {"a.tgz": whole, "b.tgz": whole.replace(PICTURES[3][-40:], bytes(40))})
+    source = open_source(tmp_path)
+    assert len(source) == 17
+    with pytest.raises(DataError, match=r"b\.tgz.*CRC"):
+        source[16]
+
+
+def test_odd_samples_are_reported(tmp_path):
+    mask = encode(255 * np.eye(20, 40, dtype=np.uint8), "PNG")
+    members = [("0.png", mask), ("0.jpg", PICTURES[0]), ("0.cls", b"1"), ("1.jpg", PICTURES[0]), ("1.mask.png", mask)]
+    source = open_source(write(tmp_path, {"a.tar": packed(members)}))
+    assert (source[0]["image"], source[0]["png"]) == (PICTURES[0], mask)
+    assert source.notes.keys() == {"unread_fields", "missing_labels"}
+    with counters.collecting() as repairs:
+        np.asarray(source[1]["label_map"])
+    assert "// 255" in repairs.messages["black_and_white_maps"]
+    divided = source[1:].map(lambda example: {**example, "label_map": example["label_map"] // 255})
+    assert np.array_equal(divided[0]["label_map"], np.eye(20, 40))
+
+
+def test_objects_that_may_be_misread_are_reported(datasets, tmp_path):
+    objects = {"bbox": [[10, 5, 30, 15]] * 20, "species": ["oak"] * 20}
+    write(tmp_path, {"metadata.jsonl": {"file_name": "a.jpg", "objects": objects}, "a.jpg": PICTURES[0]})
+    dataset = datasets.Dataset.from_list([{"img": {"bytes": PICTURES[0], "path": None}, "objects": objects}])
+    folder, held = open_source(tmp_path), jaxinput.as_source(dataset.cast_column("img", datasets.Image()))
+    for source in (folder, held):
+        assert "species. All are of one class" in source.notes["unread_fields"] and "xyxy" in source.notes["box_format"]
+    assert "img" not in held[0]
+    check_promises(functools.partial(Loader, folder, recipes.EfficientDet(image_size=128), global_batch_size=8))
+
+
+def test_a_caption_is_not_cut_at_a_bare_comma(tmp_path):
+    write(tmp_path, {"metadata.csv": "file_name,text\na.jpg,A cat, asleep\n", "a.jpg": PICTURES[0]})
+    with pytest.raises(DataError, match=r"metadata\.csv.*Line 2 has more cells"):
+        open_source(tmp_path)

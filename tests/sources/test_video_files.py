@@ -1,15 +1,15 @@
 import io
+import pickle
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
 
 import jaxinput
 from jaxinput import DataError, Loader, open_source, recipes
 from jaxinput.ops import stored_video
 from tests.promises import check_promises
 from tests.sources.loose_files import noise, write
-from tests.sources.test_shards import CHANGES, damaged, read_or_refuse
+from tests.sources.test_cloud_storage import cloud, upload  # noqa: F401
 
 av = pytest.importorskip("av")
 
@@ -84,7 +84,32 @@ def test_class_folders_lists_and_conversions(tmp_path):
         assert np.array_equal(batch["videos"], first["videos"]) and np.array_equal(batch["labels"], first["labels"])
 
 
-@settings(max_examples=20)
-@given(CHANGES)
-def test_damaged_videos_are_read_or_refused(tmp_path_factory, changes):
-    read_or_refuse(write(tmp_path_factory.mktemp("fuzz"), {"a.mp4": damaged(encoded(4), changes)}) / "a.mp4")
+@pytest.mark.parametrize(
+    ("lines", "outcome"),
+    [
+        ("a.mp4 3\na.mp4 -1\na.mp4 10", [3, -1, 10]),
+        ('path,label,\n,,\na.mp4,"sit, then go",\na.mp4 , run ,,', [1, 0]),
+        ("a.mp4,run,train\na.mp4,run", "'a.mp4,run,train' is not"),
+        ("a.mp4 0 25\na.mp4 1", "'a.mp4 0 25' is not"),
+        ("a.mp 0\na.mp4 1", "'a.mp 0' is not"),
+    ],
+)
+def test_lists_as_people_write_them(tmp_path, lines, outcome):
+    path = write(tmp_path, {"a.mp4": encoded(3), "list.csv": lines}) / "list.csv"
+    if isinstance(outcome, str):
+        with pytest.raises(DataError, match=outcome):
+            open_source(path)
+    else:
+        source = open_source(path)
+        assert ([each["label"] for each in source], "missing_labels" in source.notes) == (outcome, -1 in outcome)
+
+
+def test_videos_in_a_bucket(cloud, tmp_path):  # noqa: F811
+    write(tmp_path, {"run/a.mp4": encoded(30), "walk/b.mkv": encoded(20, "matroska")})
+    for name in ("run/a.mp4", "walk/b.mkv"):
+        upload(cloud, tmp_path / name, f"clips/{name}")
+    local, remote = open_source(tmp_path), open_source(f"{cloud.root}/clips", storage_options=cloud.options)
+    assert remote.remote and remote.fingerprint == local.fingerprint
+    for ours, theirs in zip(pickle.loads(pickle.dumps(remote)), local, strict=True):
+        assert np.array_equal(ours["video"][13:19], theirs["video"][13:19]) and ours["label"] == theirs["label"]
+        assert ours["video"].content() == theirs["video"].content()

@@ -123,7 +123,7 @@ def of_folders(
 
 def ordered(names: Collection[str]) -> list[str]:
     """Sorted as text, or as numbers if all are numbers."""
-    return sorted(sorted(names), key=int if all(name.isdecimal() for name in names) else str)
+    return sorted(sorted(names), key=int if all(name.isdecimal() and len(name) < 100 for name in names) else str)
 
 
 def _is_named_as_one(entry: Entry) -> bool:

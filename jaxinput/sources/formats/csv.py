@@ -1,6 +1,5 @@
 """Boxes in CSV, a row for each: Roboflow's and TensorFlow's, Keras RetinaNet's, and Open Images."""
 
-import contextlib
 import re
 from collections.abc import Iterable, Sequence
 
@@ -11,7 +10,7 @@ from jaxinput.source import Source
 from jaxinput.sources import orientation, paths
 from jaxinput.sources.annotated_images import AnnotatedImages, FractionImages
 from jaxinput.sources.discovery import classes, delimited, image_files, named_images, pairing, split_names, splits, text
-from jaxinput.sources.discovery.listing import ANY_DEPTH, Listing, PathLike, spread
+from jaxinput.sources.discovery.listing import ANY_DEPTH, OTHER_SPLIT, Listing, PathLike, Reason, spread
 from jaxinput.sources.formats import shapes_table
 from jaxinput.sources.indexing import index_store, table
 from jaxinput.sources.storage import Entry
@@ -19,6 +18,8 @@ from jaxinput.sources.storage import Entry
 _MAX_BYTES = 4 << 30
 _NOT_LABELS = re.compile("submission|prediction|result", re.IGNORECASE)
 _ROWS_AT_ONCE = 1 << 16
+_MASK_NAME = re.compile(r"\w+_[mg]\w+_[0-9a-f]{8}\.png")
+_MASKS = Reason("unread_masks", "Open Images' masks", "To train on them, export the dataset as COCO JSON.")
 
 
 def recognises(listing: Listing) -> bool:
@@ -59,20 +60,29 @@ def open(
 
         folder = paths.parent(own.path)
         return index_store.load(
-            "csv-1", build, storage=listing.storage, root=folder, files=[own], settings=listing.encoding
+            "csv-2", build, storage=listing.storage, root=folder, files=[own], settings=listing.encoding
         )
 
     def of_all_splits() -> Iterable[classes.CategoryId]:
-        beside = (listing.find(path) for path in splits.counterparts(listing, file.path).values())
-        for other in {*every, *filter(None, beside)} - {file}:
+        shapes_table.note_lost_tables(listing, file, others := shapes_table.other_tables(listing, file, every))
+        for other in others:
             listing.watch(other.path)
-            with contextlib.suppress(DataError):
-                yield from indexed(other).metadata["used"]
+            try:
+                theirs = indexed(other)
+            except DataError:
+                shapes_table.note_lost_classes(listing, other.path)
+                continue
+            yield from theirs.metadata["used"]
+            if listing.folder:  # The splits may share a folder of images.
+                named = set(map(named_images.key, theirs.texts("files")))
+                pictures = listing.with_suffix(*image_files.SUFFIXES, depth=ANY_DEPTH)
+                listing.set_aside((each.path for each in pictures if named_images.key(each.name) in named), OTHER_SPLIT)
 
     index = indexed(file)
     listing.describe([file.path])
     used = index.metadata["used"]
     if described := _descriptions(listing, root):
+        _set_aside_masks(listing)
         class_map = classes.resolve(described, where=file.path, used=used, class_names=class_names)
     else:
         class_map = shapes_table.class_map(listing, [root, listing.root], used, class_names, of_all_splits)
@@ -132,6 +142,11 @@ def parse(rows: Iterable[tuple[int, Sequence[str]]], where: str) -> shapes_table
     in_fractions = bool(
         finite.any() and np.abs(finite).max() <= table.LARGEST_FRACTION and ((finite % 1).any() or "XMin" in first[1])
     )
+    unread = ", ".join(name[:40] for at, name in enumerate(first[1][:40]) if name and at not in places.values())
+    if unread and "class" in places:
+        records.notes["other_keys"] = f"Columns are not read: {unread}."
+    elif unread:
+        records.notes["unread_fields"] = f"All boxes are of one class. If one of {unread} holds classes, name it class."
     if not in_fractions:
         records.notes.update(table.box_format_notes(columns, "xywh" if is_sized else "xyxy"))
     return columns, {**metadata, "in_fractions": in_fractions}
@@ -151,3 +166,10 @@ def _descriptions(listing: Listing, folder: str) -> dict[str, str]:
         rows = (row for _, row in delimited.rows(listing.read_text(file.path), file.path))
         return {row[0]: row[1] for row in rows if len(row) > 1 and row[0] != "LabelName"}
     return {}
+
+
+def _set_aside_masks(listing: Listing) -> None:
+    """Open Images has a PNG for each object, and tables that list them."""
+    tables = [file.path for file in listing.with_suffix(".csv") if "object-segmentation" in file.name]
+    pictures = (file.path for file in listing.with_suffix(".png", depth=ANY_DEPTH) if _MASK_NAME.fullmatch(file.name))
+    listing.set_aside([*tables, *pictures], _MASKS)

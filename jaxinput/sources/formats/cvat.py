@@ -13,7 +13,7 @@ from jaxinput.sources.annotated_images import AnnotatedImages
 from jaxinput.sources.discovery import classes, delimited, image_files, named_images, pairing, splits, text
 from jaxinput.sources.discovery.listing import Listing, PathLike, spread
 from jaxinput.sources.formats import shapes_table
-from jaxinput.sources.formats.shapes_table import Shape, points
+from jaxinput.sources.formats.shapes_table import Shape, joined, points
 from jaxinput.sources.indexing import index_store, table
 from jaxinput.sources.storage import Entry
 
@@ -50,7 +50,7 @@ def open(
             raise error.at(file.path) from None
 
     index = index_store.load(
-        "cvat-1", build, storage=listing.storage, root=root, files=[file], settings=[subset, listing.encoding]
+        "cvat-2", build, storage=listing.storage, root=root, files=[file], settings=[subset, listing.encoding]
     )
     listing.describe([file.path])
     facts, names = index.metadata, index.texts("files")
@@ -91,9 +91,9 @@ def parse(content: str, subset: str | None, where: str) -> shapes_table.Built:
         name, size = pairing.portable(image.get("name", "")), (image.get("height"), image.get("width"))
         record = records.add_image(name, name, height=size[0], width=size[1])
         try:
-            shapes = [(each.tag, _shape(each, size, skeletons)) for each in image]
-            shapes_table.add(records, record, [shape for _, shape in shapes if shape])
-            unread.update(f"<{tag}>" for tag, shape in shapes if not shape)
+            shapes = [(each, _shape(each, size, skeletons)) for each in image]
+            shapes_table.add(records, record, joined((_group(each), shape) for each, shape in shapes if shape))
+            unread.update(f"<{each.tag}>" for each, shape in shapes if not shape)
         except DataError as error:
             records.problems[record] = error.cause
     if unread:
@@ -102,6 +102,11 @@ def parse(content: str, subset: str | None, where: str) -> shapes_table.Built:
     columns, metadata = records.finish()
     names = next(iter(skeletons.values())) if len(set(map(tuple, skeletons.values()))) == 1 else []
     return columns, {**metadata, "labels": labels, "keypoint_names": names, "subset": chosen}
+
+
+def _group(element: ElementTree.Element) -> str | None:
+    """Grouped polygons are the parts of one object, as in CVAT's own export to COCO."""
+    return group if element.tag == "polygon" and (group := element.get("group_id")) != "0" else None
 
 
 def _shape(element: ElementTree.Element, size: tuple[str | None, ...], skeletons: dict[str, list[str]]) -> Shape | None:

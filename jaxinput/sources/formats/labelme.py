@@ -15,7 +15,7 @@ from jaxinput.sources.annotated_images import AnnotatedImages
 from jaxinput.sources.discovery import classes, pairing, text
 from jaxinput.sources.discovery.listing import Listing, PathLike, by_folder, spread
 from jaxinput.sources.formats import per_image
-from jaxinput.sources.formats.shapes_table import Shape, points
+from jaxinput.sources.formats.shapes_table import Shape, joined, points
 from jaxinput.sources.storage import Entry
 
 _KEY = re.compile(r'"(shapes|imagePath)"\s*:')
@@ -48,37 +48,31 @@ def open(
     exif: str = "auto",
     check_sizes: bool = True,
 ) -> Source:
-    format, exif = per_image.Format("labelme-1", parse, _files), orientation.check_setting(exif)
+    format, exif = per_image.Format("labelme-2", parse, _files), orientation.check_setting(exif)
     return per_image.open(listing, format, split, images, class_names, _Labelme, exif=exif, check_sizes=check_sizes)
 
 
 def parse(content: str) -> per_image.Annotation:
     """Shapes of one label and group_id are one object."""
-    groups: dict[Any, list[Shape]] = {}
+    shapes: list[tuple[str | None, Shape]] = []
     unread = set()
     try:
         stored = json.loads(content.rstrip("\x1a"))
-        for number, item in enumerate(stored["shapes"]):
+        for item in stored["shapes"]:
             name, kind, group = str(item["label"]), str(item.get("shape_type") or "polygon"), item.get("group_id")
             if name in _NO_OBJECTS or (shape := _shape(name, kind, item["points"])) is None:
                 unread.add(name if name in _NO_OBJECTS else kind[:40])
             else:
-                groups.setdefault(number if group is None else (name, str(group)), []).append(shape)
+                shapes.append((None if group is None else str(group), shape))
+        if isinstance(stored.get("flags"), dict) and any(stored["flags"].values()):
+            unread.add("flags")
         image = pairing.portable(str(stored.get("imagePath") or ""))
         size, has_image = (stored.get("imageHeight"), stored.get("imageWidth")), bool(stored.get("imageData"))
     except DataError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise DataError(f"This is not labelme's JSON ({type(error).__name__}: {error}). Save it again.") from None
-    shapes = [
-        Shape(
-            own[0].name, np.concatenate([each.points for each in own]), [part for each in own for part in each.polygons]
-        )
-        if len(own) > 1
-        else own[0]
-        for own in groups.values()
-    ]
-    return per_image.Annotation(shapes, size, image, has_image, sorted(unread))
+    return per_image.Annotation(joined(shapes), size, image, has_image, sorted(unread))
 
 
 def _shape(name: str, kind: str, values: Any) -> Shape | None:

@@ -1,16 +1,18 @@
 """What the readers of CSV, CVAT, labelme and DOTA share: objects with class names, and how they become a source."""
 
 import json
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxinput.errors import DataError
-from jaxinput.sources.discovery import class_lists, classes
+from jaxinput.sources import paths
+from jaxinput.sources.discovery import class_lists, classes, splits
 from jaxinput.sources.discovery.classes import CategoryId, ClassMap
 from jaxinput.sources.discovery.listing import Listing
 from jaxinput.sources.indexing import table
+from jaxinput.sources.storage import Entry
 
 Built = tuple[dict[str, np.ndarray], dict[str, Any]]
 
@@ -38,6 +40,19 @@ def points(values: Any, least: int = 1) -> np.ndarray:
     return found
 
 
+def joined(shapes: Iterable[tuple[Hashable, Shape]]) -> list[Shape]:
+    """Each shape comes with its group or None. Those of one name and group are one object."""
+    groups: dict[Hashable, list[Shape]] = {}
+    for number, (group, shape) in enumerate(shapes):
+        groups.setdefault(number if group is None else (shape.name, group), []).append(shape)
+
+    def one(own: list[Shape]) -> Shape:
+        polygons = [part for each in own for part in each.polygons]
+        return Shape(own[0].name, np.concatenate([each.points for each in own]), polygons)
+
+    return [one(own) if len(own) > 1 else own[0] for own in groups.values()]
+
+
 def add(records: table.Table, record: int, shapes: Sequence[Shape]) -> None:
     if not shapes:
         return
@@ -57,6 +72,30 @@ def add(records: table.Table, record: int, shapes: Sequence[Shape]) -> None:
         is_crowd=[each.is_crowd for each in shapes],
         masks=[json.dumps(mask).encode() if mask else b"" for mask in masks],
         further=further,
+    )
+
+
+def other_tables(listing: Listing, file: Entry, every: Iterable[Entry]) -> list[Entry]:
+    """The annotation files of the other splits, also where only this split's was named."""
+    beside = (listing.find(path) for path in splits.counterparts(listing, file.path).values())
+    return sorted({*every, *filter(None, beside)} - {file})
+
+
+def note_lost_tables(listing: Listing, file: Entry, others: Sequence[Entry]) -> None:
+    """For classes that are numbered by the names in all splits. A test split often has no annotations."""
+    lost = [other.path for other in others if not other.size]
+    training = splits.counterparts(listing, paths.parent(file.path), 1).get("train")
+    if training and not any(paths.is_inside(other.path, training) for other in others):
+        lost.append(paths.join(training, file.name))
+    for path in lost:
+        note_lost_classes(listing, path)
+
+
+def note_lost_classes(listing: Listing, path: str) -> None:
+    listing.note(
+        "lost_classes",
+        f"{listing.relative(path)} is missing, empty or damaged, so the class ids may not be those of that split. "
+        "Restore it, or pass class_names=.",
     )
 
 

@@ -269,6 +269,11 @@ def box_format_notes(columns: dict[str, np.ndarray], box_format: str) -> dict[st
             f"{outside:.0%} of the boxes reach outside their image. If their last two numbers are the far "
             "corner and not a width and a height, pass box_format='xyxy'."
         )
+    elif box_format == "xywh" and not sizes.any() and (far > 2 * near).all() and near.all(axis=1).sum() >= 20:
+        message = (
+            "Every box's last two numbers are above its first two. If they are the far corner and not a width and a "
+            "height, pass box_format='xyxy'."
+        )
     elif far.max() <= 2 and (far % 1).any():
         message = "No box reaches past the second pixel. If they are fractions, convert them to pixels."
     else:

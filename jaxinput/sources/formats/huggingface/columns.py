@@ -22,8 +22,9 @@ _USUAL = {
     "id": ("image_id", "id", "__key__"),
 }
 _PICTURES = ("image", "label_map", "depth")
-_CATEGORY = ("category", "category_id", "categories", "label", "labels", "class", "class_id")
+_CATEGORY = ("category", "category_id", "categories", "label", "labels", "class", "class_id", "category_name", "name")
 _BOXES = ("bbox", "bboxes", "box", "boxes")
+_OF_OBJECTS = {*_CATEGORY, *_BOXES, "id", "image_id", "bbox_id", "area", "iscrowd", "is_crowd"}
 
 Row = Mapping[str, Any]
 
@@ -76,12 +77,20 @@ class Roles:
             if "objects" in self.columns:
                 boxes, categories, is_crowd, areas = objects(row.get(self.columns["objects"]), box_format)
                 records.add_instances([record] * len(boxes), boxes, categories, is_crowd=is_crowd, areas=areas)
+                if len(boxes) and "unread_fields" not in records.notes:
+                    records.notes |= _unread(row[self.columns["objects"]])
             elif (found := label(row.get(self.columns.get("label", "")))) is not None:
                 records.add_instances([record], np.zeros(4), [found])
             if "text" in self.columns:
                 records.further[record] = {"text": caption(row.get(self.columns["text"]))}
         except DataError as error:
             records.problems[record] = error.cause
+
+    def finish(self, records: table.Table, box_format: str) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        columns, metadata = records.finish()
+        if "objects" in self.columns:
+            records.notes.update(table.box_format_notes(columns, box_format))
+        return columns, metadata
 
     def class_map(self, used: Iterable[CategoryId], where: str, class_names: Any, class_offset: int | None) -> ClassMap:
         """Hugging Face counts classes from 0. `used` must be of all splits if it has names."""
@@ -128,6 +137,15 @@ def objects(value: Any, box_format: str) -> tuple[np.ndarray, list[CategoryId], 
             f"The objects are {value!r:.120}, not a bbox of four numbers and a category for each. To pass over them, "
             "give keys={'objects': None}."
         ) from None
+
+
+def _unread(value: Any) -> dict[str, str]:
+    """A note on the parts of some sound objects that are not read."""
+    own = value if isinstance(value, Mapping) else value[0]
+    if not (names := [f"{key:.40}" for key in own if key not in _OF_OBJECTS and own[key]][:20]):
+        return {}
+    classless = " All are of one class, since none is named 'category'." * own.keys().isdisjoint(_CATEGORY)
+    return {"unread_fields": f"Parts of the objects are not read: {', '.join(names)}.{classless}"}
 
 
 def _names(feature: Any, depth: int = 0) -> list[str]:

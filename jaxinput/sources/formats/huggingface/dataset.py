@@ -6,16 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from jaxinput.counters import logger
 from jaxinput.errors import ConfigError
 from jaxinput.example import OPTIONAL_KEYS, Example
 from jaxinput.image_paths import with_image_read
-from jaxinput.ops.map_codecs import Coding
-from jaxinput.ops.stored_maps import StoredMap
 from jaxinput.source import Source, digest, image_size
 from jaxinput.sources import map_files
 from jaxinput.sources.discovery.classes import CategoryId
+from jaxinput.sources.discovery.listing import spread
 from jaxinput.sources.formats.huggingface import columns
+from jaxinput.sources.indexing import table
 from jaxinput.user_source import plain_id
+
+_SAMPLED = 256
 
 
 def is_dataset(data: Any) -> bool:
@@ -41,13 +44,18 @@ class HuggingFaceDataset(Source):
         used = [] if self._roles.names else {each for own in self._categories() for each in own}
         self._classes = self._roles.class_map(used, "The Dataset", None, None)
         self.class_names, self.category_ids = self._classes.names, self._classes.category_ids
+        if "objects" in self._roles.columns and len(dataset):
+            self.notes = self._notes_on_objects()
+            for message in self.notes.values():
+                logger.warning("The Dataset: %s", message)
 
     def __len__(self) -> int:
         return len(self._dataset)
 
     def read(self, index: int) -> Example:
         row, names = self._dataset[index], self._roles.columns
-        example = with_image_read({**row, "image": row[names["image"]] or {}})
+        row["image"] = row.pop(names["image"]) or {}
+        example = dict(with_image_read(row))
         if "objects" in names:
             boxes, categories, is_crowd, areas = columns.objects(row[names["objects"]], self._box_format)
             areas = np.where(np.isnan(areas), np.prod(boxes[:, 2:] - boxes[:, :2], axis=1), areas).astype(np.float32)
@@ -63,9 +71,8 @@ class HuggingFaceDataset(Source):
         further: Example = {"text": columns.caption(row[names["text"]])} if "text" in names else {}
         for role in ("label_map", "depth"):
             if role in names and (stored := example.pop(names[role])) is not None:
-                size, coding = image_size(example), Coding("depth" if role == "depth" else "indexes")
                 data, turn = with_image_read({"image": stored})["image"], example.get("orientation", 1)
-                further[role] = StoredMap(size, functools.partial(map_files.decoded, data, coding, size, turn))
+                further[role] = map_files.stored_map(role, data, image_size(example), turn)
         return {**example, **further, OPTIONAL_KEYS: tuple(further)} if further else example
 
     def read_id(self, index: int) -> int | str:
@@ -88,6 +95,12 @@ class HuggingFaceDataset(Source):
     @functools.cached_property
     def _ids(self) -> list[Any]:
         return self._column("id")
+
+    def _notes_on_objects(self) -> dict[str, str]:
+        records, name = table.Table(), self._roles.columns["objects"]
+        for value in self._dataset.select_columns([name])[spread(range(len(self)), _SAMPLED)][name]:
+            self._roles.add(records, records.add_image(len(records.ids), ""), {name: value}, self._box_format)
+        return self._roles.finish(records, self._box_format)[1]["notes"]
 
     def _column(self, role: str) -> list[Any]:
         name = self._roles.columns[role]

@@ -60,9 +60,7 @@ def build(
         if not name:
             records.problems[record] = "The row has no file_name. Add it."
     records.notes |= roles.note()
-    columns, metadata = records.finish()
-    if "objects" in roles.columns:
-        records.notes.update(table.box_format_notes(columns, box_format))
+    columns, metadata = roles.finish(records, box_format)
     for role in roles.columns.keys() & {"label_map", "depth"}:
         columns |= index_file.pack(
             f"{role}.files", (pairing.portable(str(row.get(roles.columns[role]) or "")) for row in rows)
@@ -82,8 +80,11 @@ def _roles(rows: list[dict[str, Any]], keys: Any) -> Roles:
 def _rows(listing: Listing, file: Entry) -> list[dict[str, Any]]:
     content, rows = delimited.text_of(listing, file, _MAX_BYTES), []
     if file.name.lower().endswith(".csv"):
-        header, *cells = [row for _, row in delimited.rows(content, file.path)] or [[]]
-        rows = [dict(zip(header, row, strict=False)) for row in cells]
+        (_, header), *lines = list(delimited.rows(content, file.path)) or [(0, [])]
+        for number, cells in lines:
+            if any(cells[len(header) :]):
+                raise DataError(f"Line {number} has more cells than the first. Put its text in quotes.", file.path)
+        rows = [{name: cell for name, cell in zip(header, cells, strict=False) if name} for _, cells in lines]
         return [{**row, "objects": _parsed(row["objects"])} if "objects" in row else row for row in rows]
     for number, line in enumerate(content.split("\n"), 1):
         if line.strip():

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from jaxinput.errors import MAX_RECORD_BYTES, ConfigError, DataError, StorageError
-from jaxinput.ops.map_codecs import Coding
 from jaxinput.ops.stored_maps import StoredMap
 from jaxinput.progress import progress
 from jaxinput.sources import archives, map_files, orientation, paths
@@ -68,7 +67,7 @@ class Embedded:
         return StoredMap(size, functools.partial(self._map, record, size, turn))
 
     def _map(self, record: int, size: tuple[int, int], turn: int) -> np.ndarray:
-        return map_files.decoded(self.read(record), Coding("depth" if self._role == "depth" else "indexes"), size, turn)
+        return map_files.decoded(self.read(record), map_files.as_stored(self._role), size, turn)
 
 
 def build(
@@ -98,9 +97,7 @@ def build(
     records.notes |= roles.note()
     if damage:
         records.notes["damaged_shards"] = f"{damage[0]} Rows are lost (damaged files in all: {len(damage)})."
-    columns, metadata = records.finish()
-    if "objects" in roles.columns:
-        records.notes.update(table.box_format_notes(columns, box_format))
+    columns, metadata = roles.finish(records, box_format)
     columns |= {f"{role}.places": np.array(places[role], np.int64) for role in PICTURES if role in roles.columns}
     every = metadata["used"]
     if not roles.names and any(isinstance(each, str) for each in every):

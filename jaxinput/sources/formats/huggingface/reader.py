@@ -4,19 +4,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxinput.errors import DataError
-from jaxinput.ops.map_codecs import Coding
 from jaxinput.source import Source
 from jaxinput.sources import orientation, paths
 from jaxinput.sources.annotated_images import AnnotatedImages
 from jaxinput.sources.discovery import classes, named_images, pairing, shards, splits
 from jaxinput.sources.discovery.listing import Listing, PathLike, by_folder
+from jaxinput.sources.formats import shapes_table
 from jaxinput.sources.formats.huggingface import metadata, parquet
 from jaxinput.sources.formats.huggingface.columns import Roles
 from jaxinput.sources.image_sources import LabelledImages
 from jaxinput.sources.indexing import index_store, table
 from jaxinput.sources.indexing.index_file import Index
-from jaxinput.sources.map_files import MapFiles
-from jaxinput.sources.storage import Entry
+from jaxinput.sources.map_files import MapFiles, as_stored
 
 
 def recognises(listing: Listing) -> bool:
@@ -59,7 +58,7 @@ def open(
                 f"There are several metadata files, such as {chosen[1]}. Open each by itself.", listing.name
             )
         (file,), root = [each for each in described if each.path == chosen[0]], paths.parent(chosen[0])
-        others = _other_splits(listing, file, described)
+        others = shapes_table.other_tables(listing, file, described)
         listing.describe([file.path])
 
         def build() -> Any:
@@ -69,15 +68,17 @@ def open(
                 raise error.at(file.path) from None
 
         index = index_store.load(
-            "metadata-1", build, storage=storage, root=root, files=[file, *others], settings=settings
+            "metadata-2", build, storage=storage, root=root, files=[file, *others], settings=settings
         )
+        if class_names is None and any(isinstance(each, str) for each in index.metadata["used"]):
+            shapes_table.note_lost_tables(listing, file, others)
         maps: dict[str, Any] = {}
         for role in ("label_map", "depth"):
             if f"{role}.files" in index:
                 names = index.texts(f"{role}.files")
                 found = pairing.or_missing(listing, [paths.join(root, name or ".") for name in names])
                 own = [entry if name else None for entry, name in zip(found, names, strict=True)]
-                maps[role] = MapFiles(listing, own, Coding("depth" if role == "depth" else "indexes"), root)
+                maps[role] = MapFiles(listing, own, as_stored(role), root)
         kind, fields = parts(index, file.path)
         pictures = named_images.find(
             listing, named_images.with_suffixes(listing, index.texts("files")), file.path, images
@@ -90,7 +91,7 @@ def open(
     listing.claim(files)
     root, others = paths.common_folder(file.path for file in files), sorted(set(every) - set(files))
     index = index_store.load(
-        "parquet-1",
+        "parquet-2",
         lambda: parquet.build(storage, files, others, keys, box_format, exif),
         storage=storage,
         root=root,
@@ -104,8 +105,3 @@ def open(
     kind, fields = parts(index, listing.name)
     contents = maps.pop("image")
     return kind.embedded(listing, index, contents, index["image.places"][:, 3], root=root, maps=maps, **fields)
-
-
-def _other_splits(listing: Listing, file: Entry, described: list[Entry]) -> list[Entry]:
-    beside = (listing.find(path) for path in splits.counterparts(listing, file.path).values())
-    return sorted({*described, *filter(None, beside)} - {file})

@@ -1,6 +1,7 @@
 """Label maps and depth: `images/` beside `masks/`, VOC, ADE20K, Cityscapes, or `a.jpg` beside `a_mask.png`."""
 
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,6 +23,8 @@ from jaxinput.sources.storage import Entry
 _WITHOUT_MAP = Reason("images_without_maps", "Images without a map", "Give each a map of the same name to use it.")
 _WITHOUT_IMAGE = Reason("unread_label_maps", "Maps without an image of the same name", "Restore the images.")
 _OTHER_MAPS = Reason("other_maps", "Other forms of the label maps")
+_INSTANCES = Reason("unread_masks", "Maps of instances", "To train on instances, export the dataset as COCO JSON.")
+_OF_INSTANCES = re.compile("instance(train)?id|segmentationobject", re.IGNORECASE)
 _SNIFFED = 5
 
 
@@ -79,6 +82,9 @@ def open(
         if any(own := [files[place] for place in places]):
             found[key] = MapFiles(listing, own, how, root)
     class_map = classes.resolve({}, where=root, class_names=names if class_names is None else class_names, first=0)
+    listing.set_aside(
+        (file.path for file in pairs.others if _OF_INSTANCES.search(listing.relative(file.path))), _INSTANCES
+    )
     listing.set_aside((file.path for file in pairs.others), _OTHER_MAPS)
     listing.unused_images = _WITHOUT_IMAGE
     return LabelledImages.of(listing, index, pictures, root=root, name=root, classes=class_map, exif=exif, maps=found)

@@ -34,6 +34,7 @@ from jaxinput.sources.storage import Entry, Storage
 
 _SUFFIXES = (".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi")
 _LINE = re.compile(rf'"?(.{{1,1000}}?(?:{"|".join(map(re.escape, _SUFFIXES))}))"?(?:[\s,;]+"?(.*?)"?)?', re.IGNORECASE)
+_SEVERAL = re.compile(r"[,;\t]|^[\d.]+\s[\d.\s]+$")
 
 
 class Videos(Source):
@@ -130,6 +131,9 @@ def open(
         numbers = np.array([-1 if key == "" else class_map.convert([key])[0] for key in keys], np.int32)
     except DataError as error:
         raise error.at(listing.name) from None
+    if 0 < len(bare := np.flatnonzero(numbers < 0)) < len(numbers):
+        named = some([index.text("names", record) for record in bare[:11].tolist()])
+        listing.note("missing_labels", f"Videos have no class, and so the label -1 ({len(bare):,}: {named}).")
     return Videos(
         index,
         index_store.share("video-labels-1", [root, index.fingerprint, repr(class_names)], {"labels": numbers}),
@@ -145,16 +149,22 @@ def _members(files: Sequence[Entry]) -> list[Entry]:
 
 def _is_list(listing: Listing, file: Entry) -> bool:
     is_text = not file.is_dir and paths.suffix(file.path) in (".txt", ".csv", ".lst", ".list")
-    return is_text and any(map(_LINE.fullmatch, text.lines(text.decode(listing.head(file)))[:2]))
+    return is_text and any(map(_LINE.fullmatch, text.lines(text.decode(listing.head(file)))[:3]))
 
 
 def _lines(content: str, where: str | None = None) -> list[tuple[str, str]]:
     """Names and labels. The first line may be a header. With `where`, any other that does not fit is an error."""
-    lines = [(line, _LINE.fullmatch(line[:2000])) for line in text.lines(content)]
-    for line, match in lines[1:] if where else ():
-        if match is None or re.fullmatch(r"[\d.]+[\s,;]+[\d.\s,;]+", match[2] or ""):
+    found = []
+    for number, line in enumerate(filter(None, (line.rstrip(",; \t") for line in text.lines(content)))):
+        match = _LINE.fullmatch(line) if len(line) < 2000 and "\0" not in line else None
+        label = ((match and match[2]) or "").strip()
+        if match and not _SEVERAL.search(label if '"' in label or line[-1] != '"' else ""):
+            found.append((match[1].strip().replace("\\", "/"), "" if label == "-1" else label))
+        elif where and (number or re.search(r"[\d/.]", line)):
             raise DataError(f"The line {line!r:.80} is not a video's path and one label. Correct it.", where)
-    return [(match[1].replace("\\", "/"), match[2] or "") for _, match in lines if match]
+    if where and not found:
+        raise DataError("The list names no video.", where)
+    return found
 
 
 def _file(storage: Storage, path: str, size: int) -> Any:

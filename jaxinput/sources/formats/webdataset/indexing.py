@@ -66,12 +66,7 @@ def build(storage: Storage, files: Sequence[Entry]) -> tuple[dict[str, np.ndarra
 
 def _scan(storage: Storage, file: Entry) -> _Shard:
     shard, path, size = _Shard(), file.path, file.size
-    if archives.is_compressed(storage.read_range(path, 0, 512)):
-        try:
-            path = archives.decompressed(storage, file)
-        except DataError as error:
-            raise error.at(file.path) from None
-        shard.is_compressed, size = True, storage.stat(path).size
+    shard.is_compressed = archives.is_compressed(storage.read_range(path, 0, 512))
     read = tar.windowed(
         lambda start, length: (
             storage.read_range(path, start, min(length, size - start), keep_open=True) if start < size else b""
@@ -80,6 +75,9 @@ def _scan(storage: Storage, file: Entry) -> _Shard:
     )
     current, seen = None, set[bytes]()
     try:
+        if shard.is_compressed:
+            path = archives.decompressed(storage, file)
+            size = storage.stat(path).size
         for name, offset, length in tar.members(read, size):
             folder, slash, base = name.removeprefix(b"./").rpartition(b"/")
             stem, _, extension = base.partition(b".")

@@ -11,8 +11,6 @@ import numpy as np
 from jaxinput.errors import MAX_RECORD_BYTES, DataError
 from jaxinput.example import OPTIONAL_KEYS, Example
 from jaxinput.ops import hashing
-from jaxinput.ops.map_codecs import Coding
-from jaxinput.ops.stored_maps import StoredMap
 from jaxinput.source import Source, digest
 from jaxinput.sources import archives, map_files, orientation, paths
 from jaxinput.sources.discovery import class_lists, classes, image_files, shards
@@ -26,6 +24,7 @@ _NAME = re.compile(r"\.(tar|tgz|tar\.(gz|bz2|xz))$", re.IGNORECASE)
 _MAPS = {"label_map": re.compile(r"(mask|seg\w*|label\w*)\.png"), "depth": re.compile(r"depth\.(png|tiff?)")}
 _RESERVED = {"image", "orientation", "label", "boxes", "classes", "masks", "areas", "is_crowd", "video", "audio"}
 _RESERVED |= {"keypoints", "quads", "label_map", "segment_map", "depth", "text", "index", "valid"}
+_JPEGS = ("jpg", "jpeg")
 _BESIDE = Reason("other_files", "img2dataset's tables and statistics")
 
 
@@ -68,9 +67,11 @@ class WebDataset(Source):
         if len(data) < stop - start:
             raise DataError("The tar has become shorter since it was opened. Open it again.")
         stored: Example = {}
-        for offset, size, kind in members:
-            value = data[offset - start : offset - start + size]
-            stored.setdefault(self._keys[kind], _gunzipped(value) if self._extensions[kind].endswith(".gz") else value)
+        # Of a sample's several images, the JPEG is the photograph.
+        for offset, size, kind in sorted(members, key=lambda member: self._extensions[member[2]] not in _JPEGS):
+            value, extension = data[offset - start : offset - start + size], self._extensions[kind]
+            key = _own_key(extension) if self._keys[kind] in stored else self._keys[kind]
+            stored[key] = _gunzipped(value) if extension.endswith(".gz") else value
         return self._example(stored, index)
 
     def read_id(self, index: int) -> str:
@@ -117,8 +118,7 @@ class WebDataset(Source):
             return stored
         turn, size = orientation.orient(stored["image"], exif=self._exif, loose=False)
         for key in _MAPS.keys() & stored.keys():
-            coding = Coding("depth" if key == "depth" else "indexes")
-            stored[key] = StoredMap(size, functools.partial(map_files.decoded, stored[key], coding, size, turn))
+            stored[key] = map_files.stored_map(key, stored[key], size, turn)
         if optional := tuple(key for key in stored if key not in ("image", "label")):
             stored[OPTIONAL_KEYS] = optional
         return stored if turn == 1 else {**stored, "orientation": turn}
@@ -134,13 +134,21 @@ class WebDataset(Source):
         return self._copies[shard]
 
     def note_faults(self, listing: Listing) -> None:
-        """Refuses an archive of folders, which would open as unlabelled images."""
+        """Refuses an archive of folders, which would open as unlabelled images, and tars of different kinds."""
         if damage := self._index.metadata["damage"]:
             listing.note("damaged_shards", f"{damage[0]} Samples are lost (damaged tars in all: {len(damage)}).")
         if not self._has_images:
             listing.note("unread_keys", f"No member is an image, so examples hold them as stored: {self._keys[:20]}.")
             return
-        images = np.count_nonzero(np.array([key == "image" for key in self._keys])[self._index["members"][:, 2]])
+        is_image = self._members_of("image")
+        images, ends = np.count_nonzero(is_image), self._index["starts"][self._index["shard_starts"]]
+        for file, own in zip(self._files, np.split(is_image, ends[1:-1]), strict=True):
+            if len(own) > 1 and not own.any() and 2 * images < len(self):
+                raise DataError(
+                    f"These are several datasets: {file.name} has no images, and other tars have. Open each by its "
+                    "own path, or by a pattern.",
+                    listing.name,
+                )
         folders = {self.read_id(index).rpartition("/")[0] for index in spread(range(len(self)), 256)}
         is_bare = len(self._index["members"]) < 1.1 * len(self)
         if is_bare and len(folders) > 1 and not listing.format_given and not damage:
@@ -149,10 +157,21 @@ class WebDataset(Source):
                 "file; for the images without labels, pass format='webdataset'.",
                 listing.name,
             )
-        if images < len(self):
+        if images < len(self) - len(damage):
             listing.note(
                 "missing_images", f"Samples have no image ({len(self) - images:,}). `jaxinput check` lists them."
             )
+        if images > len(self):
+            listing.note(
+                "unread_fields",
+                "Samples have several images. The JPEG, or else the first, is `image`, and the others keep their "
+                "extensions. A label map is read from a member such as 0001.mask.png.",
+            )
+        if self._has_labels and (lacking := len(self) - np.count_nonzero(self._members_of("label"))) > len(damage):
+            listing.note("missing_labels", f"Samples have no .cls member, and so the label -1 ({lacking:,}).")
+
+    def _members_of(self, key: str) -> np.ndarray:
+        return np.array([own == key for own in self._keys])[self._index["members"][:, 2]]
 
 
 def recognises(listing: Listing) -> bool:
@@ -171,7 +190,7 @@ def open(
     listing.claim(files)
     listing.set_aside((paths.stem(file.path) + ".parquet" for file in every), _BESIDE)
     root, storage = paths.common_folder(file.path for file in files), listing.storage
-    index = index_store.load("tar-1", lambda: indexing.build(storage, files), storage=storage, root=root, sampled=files)
+    index = index_store.load("tar-2", lambda: indexing.build(storage, files), storage=storage, root=root, sampled=files)
     source = WebDataset(index, storage, files, exif)
     if not len(source) or len(index.metadata["problems"]) == len(source):
         cause = index.metadata["problems"][0][1] if len(source) else "Members must be named like 0001.jpg."
@@ -193,9 +212,12 @@ def _key_of(extension: str) -> str:
         return "image"
     if extension.encode() in indexing.LABELS:
         return "label"
-    own = f"member_{extension}" if extension in _RESERVED or extension.startswith("_") else extension
     maps = (key for key, pattern in _MAPS.items() if pattern.fullmatch(extension))
-    return "text" if extension in ("txt", "text", "caption") else next(maps, own)
+    return "text" if extension in ("txt", "text", "caption") else next(maps, _own_key(extension))
+
+
+def _own_key(extension: str) -> str:
+    return f"member_{extension}" if extension in _RESERVED or extension.startswith("_") else extension
 
 
 def _with_json(stored: Example) -> Example:
