@@ -149,7 +149,7 @@ class DeferredImage(Picture):
         region = top, left, height, width
         if self.projection is None:
             rows, columns = self.rows.taps(reduction), self.columns.taps(reduction)
-            clip = self.from_bytes and self.rows.method == "bicubic"
+            clip = {"bicubic": self.from_bytes, "antialias": False}.get(self.rows.method or "")
             return render(pixels, rows, columns, self.tone, out, region, stream=stream, clip=clip)
         projection = self.projection.shown(self.rows, self.columns, reduction)
         if isinstance(pixels, Jpeg):

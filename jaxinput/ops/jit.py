@@ -19,6 +19,7 @@ from numba.core.caching import FunctionCache
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
 _kernels: list[Any] = []
 
 
@@ -51,7 +52,7 @@ def _warn_of_no_cache() -> None:
 
 
 def _compile(function: F, **options: Any) -> F:
-    dispatcher: Any = numba.njit(function, error_model="numpy", **options)
+    dispatcher: Any = numba.njit(function, **_OPTIONS, **options)
     try:
         dispatcher._cache = _Cache(function)  # As `cache=True` does, which takes no other class.
     except RuntimeError:  # Neither the install nor the user's cache folder can be written.
@@ -71,8 +72,11 @@ def small_kernel(function: F) -> F:
 
 
 def inner_kernel(function: F) -> F:
-    """A part of a kernel that allocates nothing, and so can slice arrays without counting references."""
-    return _compile(function, nogil=True, _nrt=False)
+    """A part of a kernel that allocates nothing, and so can slice arrays without counting references.
+
+    Only kernels can call it, and it is cached within them.
+    """
+    return cast(F, numba.njit(function, **_OPTIONS, _nrt=False, no_cpython_wrapper=True))
 
 
 def compiled() -> list[tuple[str, str, bytes]]:

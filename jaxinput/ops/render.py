@@ -42,7 +42,7 @@ def render(
     region: tuple[int, int, int, int],
     *,
     stream: bool = True,
-    clip: bool = False,
+    clip: bool | None = None,
 ) -> None:
     """Draws `pixels` at the top left of a region of `out`, and pads the rest of that region.
 
@@ -53,12 +53,15 @@ def render(
         out: C-contiguous [H, W, 3] of float32, bfloat16, float16 or uint8. Values are rounded to nearest.
         region: (top, left, height, width).
         stream: Write past the cache. It pays unless `out` is about to be read.
-        clip: Keep the pixels within 0..255, which a filter of more than two taps may overshoot.
+        clip: Keep the pixels within 0..255, which a filter of more than two taps may overshoot. Leave it None where
+            there are never more than two, and less is compiled.
     """
     if isinstance(pixels, Jpeg):
         (top, bottom), (left, right) = _span(rows[0]), _span(columns[0])
         pixels = pixels.region(top, left, bottom, right)
     stored, tone, target, kind = _prepared(pixels, tone, out)
+    if clip is None and not rows[0].shape[1] == columns[0].shape[1] == 2:
+        clip = False
     _render(stored, rows, columns, tone, target, kind, out.itemsize, region, stream, clip)
 
 
@@ -112,54 +115,67 @@ def _render(
     itemsize: int,
     region: tuple[int, int, int, int],
     stream: bool,
-    clip: bool,
+    clip: bool | None,
 ) -> None:
+    """With None for `clip`, both axes have two taps, and Numba leaves out the longer filters' code."""
     top, left, height, width = region
     begin, end = 3 * left * itemsize, 3 * (left + width) * itemsize
-    first, last = 3 * int(columns[0].min()), 3 * int(columns[0].max()) + 3
+    (low, high), (_, lowest_row) = _extremes(columns[0]), _extremes(rows[0])
+    first, last = 3 * low, 3 * high + 3
     if min(top, left) < 0 or top + height > out.shape[0] or end > out.shape[1]:
         raise ValueError("The region lies outside the canvas.")
     if len(rows[0]) > height or len(columns[0]) > width:
         raise ValueError("The picture is larger than its region.")
-    if rows[0].max() >= pixels.shape[0] or last > pixels.shape[1]:
+    if lowest_row >= pixels.shape[0] or last > pixels.shape[1]:
         raise ValueError("The sampling reaches outside the stored picture.")
 
     # Two rows take turns: one is being made while the other is being sent.
     length = (3 * width + _SPARE + 15) // 16 * 16
     lines = np.empty((2, length), np.float32)
     finished = lines.view(np.uint8) if kind == _FLOAT32 else np.empty((2, length * itemsize), np.uint8)
-    blended = np.zeros(last - first + _SPARE, np.float32)
-    offsets, weights = _column_tables(columns[0], columns[1], first)
-    buffers, tables = (blended, lines, finished), (offsets, weights, columns[0].shape, clip)
-    _draw(pixels, (first, last), rows, tables, tone, buffers, kind, out[top : top + height], (begin, end), stream)
+    blended, (count, taps) = np.empty(last - first + _SPARE, np.float32), columns[0].shape
+    for x in range(last - first, len(blended)):
+        blended[x] = 0
+    size = count + -count % _CHUNK if taps == 2 else count * taps
+    offsets, weights = np.empty(size, np.uint32), np.empty(4 * size if taps == 2 else size, np.float32)
+    _fill_column_tables(columns[0], columns[1], first, offsets, weights)
+    buffers, tables = (blended, lines, finished), (offsets, weights, (count, taps))
+    _draw(pixels, (first, last), rows, tables, tone, buffers, kind, out[top : top + height], (begin, end), stream, clip)
     simd.fence()
 
 
-@kernel
-def _column_tables(index: np.ndarray, weight: np.ndarray, first: int) -> tuple[np.ndarray, np.ndarray]:
-    """The taps as flat offsets into a blended row, and their weights.
+@inner_kernel
+def _extremes(index: np.ndarray) -> tuple[int, int]:
+    low, high = 1 << 32, 0
+    for at in range(index.size):
+        value = int(index.flat[at])
+        low, high = min(low, value), max(high, value)
+    return low, high
+
+
+@inner_kernel
+def _fill_column_tables(
+    index: np.ndarray, weight: np.ndarray, first: int, offsets: np.ndarray, weights: np.ndarray
+) -> None:
+    """Turns the taps into flat offsets into a blended row, and their weights.
 
     Two taps are neighbours, and become one offset and the share of the pixel after it, for whole chunks of pixels.
     """
     count, taps = index.shape
     if taps != 2:
-        offsets = np.empty(count * taps, np.uint32)
-        for x in range(count):
-            for k in range(taps):
-                offsets[x * taps + k] = 3 * index[x, k] - first
-        return offsets, weight.reshape(-1)
-    offsets = np.zeros(count + -count % _CHUNK, np.uint32)
-    shares = np.zeros(4 * len(offsets), np.float32)
-    for x in range(count):
-        near, far, share = index[x, 0], index[x, 1], weight[x, 1]
+        for at in range(len(offsets)):
+            offsets[at], weights[at] = 3 * index.flat[at] - first, weight.flat[at]
+        return
+    for x in range(len(offsets)):
+        last = min(x, count - 1)
+        near, far, share = index[last, 0], index[last, 1], weight[last, 1]
         if near == far:
             share = np.float32(0)
         elif far < near and share != 0:
-            near, share = far, weight[x, 0]
+            near, share = far, weight[last, 0]
         offsets[x] = 3 * near - first
         for lane in range(4):
-            shares[4 * x + lane] = share
-    return offsets, shares
+            weights[4 * x + lane] = share
 
 
 @inner_kernel
@@ -167,31 +183,37 @@ def _draw(
     pixels: np.ndarray,
     read: tuple[int, int],
     rows: Taps,
-    columns: tuple[np.ndarray, np.ndarray, tuple[int, int], bool],
+    columns: tuple[np.ndarray, np.ndarray, tuple[int, int]],
     tone: np.ndarray,
     buffers: tuple[np.ndarray, np.ndarray, np.ndarray],
     kind: int,
     out: np.ndarray,
     written: tuple[int, int],
     stream: bool,
+    clip: bool | None,
 ) -> None:
     (first, last), (begin, end), (index, weight) = read, written, rows
-    (offsets, weights, (count, taps), clip), (blended, lines, finished) = columns, buffers
+    (offsets, weights, (count, taps)), (blended, lines, finished) = columns, buffers
     scale = (tone[0, 0], tone[0, 1], tone[0, 2], tone[0, 2])
     bias = (tone[1, 0], tone[1, 1], tone[1, 2], tone[1, 2])
     for turn in range(2):
         for x in range(lines.shape[1] // 3):
             for c in range(3):
                 lines[turn, 3 * x + c] = tone[2, c]
-        _convert(lines[turn], finished[turn], kind)
+        _convert(lines[turn, :], finished[turn, :], kind)
     for y in range(len(index), len(out)):
-        _send(finished[0], out[y, begin:end], 0, stream)
+        _send(finished[0, :], out[y, begin:end], np.int64(0), stream)
 
     stride = 3 * _CHUNK * (last - first) // (3 * count) + 1  # The stored values that one chunk takes.
     for y in range(len(index)):
-        _blend_rows(pixels, index[y], weight[y], first, blended[: last - first])
-        line, previous, target = lines[y % 2], finished[1 - y % 2], out[max(y - 1, 0), begin : end if y else begin]
-        sent = 0
+        if index.shape[1] == 2:
+            a, b, u, v = pixels[index[y, 0], first:], pixels[index[y, 1], first:], weight[y, 0], weight[y, 1]
+            for x in range(last - first):
+                blended[x] = np.float32(a[x]) * u + np.float32(b[x]) * v
+        elif clip is not None:
+            _filter_rows(pixels, index[y, :], weight[y, :], first, blended[: last - first])
+        line, previous = lines[y % 2, :], finished[1 - y % 2, :]
+        target, sent = out[max(y - 1, 0), begin : end if y else begin], 0
         if taps == 2:
             at = head = simd.to_boundary(target)
             coming = min(y + 1, len(index) - 1)
@@ -206,39 +228,25 @@ def _draw(
                         simd.stream(target, at + part, previous, at + part)
                     at += 192
             sent = at - head
-        elif taps == 3:  # A constant count of taps lets the compiler unroll the sum.
-            _blend_columns(blended, offsets, weights, 3, scale, bias, line)
-        elif taps == 4:
-            _blend_columns(blended, offsets, weights, 4, scale, bias, line)
-        elif taps == 5:
-            _blend_columns(blended, offsets, weights, 5, scale, bias, line)
-        elif taps == 6:
-            _blend_columns(blended, offsets, weights, 6, scale, bias, line)
-        elif taps == 7:
-            _blend_columns(blended, offsets, weights, 7, scale, bias, line)
-        elif taps == 8:
-            _blend_columns(blended, offsets, weights, 8, scale, bias, line)
-        else:
-            _blend_columns(blended, offsets, weights, taps, scale, bias, line)
-        if clip:
-            _clip(line[: 3 * count], tone)
+        if clip is not None:
+            if taps != 2:
+                _filter_columns(blended, offsets, weights, taps, scale, bias, line)
+            if clip:
+                _clip(line[: 3 * count], tone)
         _send(previous, target, sent, stream)
         padding = line[3 * count :]
         for x in range(_CHUNK + 1):
             for c in range(3):
                 padding[3 * x + c] = tone[2, c]
-        _convert(line[: 3 * count], finished[y % 2], kind)
-    _send(finished[(len(index) - 1) % 2], out[len(index) - 1, begin:end], 0, stream)
+        _convert(line[: 3 * count], finished[y % 2, :], kind)
+    _send(finished[(len(index) - 1) % 2, :], out[len(index) - 1, begin:end], np.int64(0), stream)
 
 
 @inner_kernel
-def _blend_rows(pixels: np.ndarray, index: np.ndarray, weight: np.ndarray, first: int, out: np.ndarray) -> None:
+def _filter_rows(pixels: np.ndarray, index: np.ndarray, weight: np.ndarray, first: int, out: np.ndarray) -> None:
     a, b, u, v = pixels[index[0], first:], pixels[index[1], first:], weight[0], weight[1]
     done = min(len(index), 4)
-    if done == 2:
-        for x in range(len(out)):
-            out[x] = np.float32(a[x]) * u + np.float32(b[x]) * v
-    elif done == 3 or weight[3] == 0:
+    if done == 3 or weight[3] == 0:
         c, w = pixels[index[2], first:], weight[2]
         for x in range(len(out)):
             out[x] = np.float32(a[x]) * u + np.float32(b[x]) * v + np.float32(c[x]) * w
@@ -259,6 +267,26 @@ def _blend_rows(pixels: np.ndarray, index: np.ndarray, weight: np.ndarray, first
         if u != 0:
             for x in range(len(out)):
                 out[x] += np.float32(a[x]) * u
+
+
+@inner_kernel
+def _filter_columns(
+    line: np.ndarray, offsets: np.ndarray, weights: np.ndarray, taps: int, scale: Any, bias: Any, out: np.ndarray
+) -> None:
+    if taps == 3:  # A constant count of taps lets the compiler unroll the sum.
+        _blend_columns(line, offsets, weights, 3, scale, bias, out)
+    elif taps == 4:
+        _blend_columns(line, offsets, weights, 4, scale, bias, out)
+    elif taps == 5:
+        _blend_columns(line, offsets, weights, 5, scale, bias, out)
+    elif taps == 6:
+        _blend_columns(line, offsets, weights, 6, scale, bias, out)
+    elif taps == 7:
+        _blend_columns(line, offsets, weights, 7, scale, bias, out)
+    elif taps == 8:
+        _blend_columns(line, offsets, weights, 8, scale, bias, out)
+    else:
+        _blend_columns(line, offsets, weights, taps, scale, bias, out)
 
 
 @inner_kernel
