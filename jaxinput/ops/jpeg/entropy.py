@@ -41,7 +41,7 @@ def read_coefficients(data: bytes, header: Header) -> np.ndarray | None:
     if mcus * layout.mcu_blocks > 4 * (len(data) - header.scan):  # A block takes two bits at least.
         return None
     coefficients = np.empty(64 * layout.mcu_blocks * (mcus + 1), np.int16)
-    stream, tables = np.empty(len(data) - header.scan + _SPARE_BYTES, np.uint8), np.empty(5 * _TABLE_WORDS, u64)
+    stream, tables = np.empty(len(data) - header.scan + _SPARE_BYTES, np.uint8), np.empty((5, _TABLE_WORDS), u64)
     counts = mcus, header.restart_interval, layout.down * layout.across, layout.mcu_blocks
     file = np.frombuffer(data, np.uint8)
     return coefficients if _read(file, header.scan, header.huffman, counts, stream, tables, coefficients) else None
@@ -106,14 +106,14 @@ def _entry(code: int, length: int, symbol: int, positive: int, is_ac: int) -> np
 @inner_kernel
 def _build_table(file: np.ndarray, at: int, number: int, tables: np.ndarray) -> bool:
     """Fills the table `number` from the counts and symbols at `at`. An AC table is first made in the fifth."""
-    is_ac, table = number & 1, number * _TABLE_WORDS
-    bits, singles = (_AC_BITS, 4 * _TABLE_WORDS) if is_ac else (_DC_BITS, table)
+    is_ac, table = number & 1, tables[number, :]
+    bits, singles = (_AC_BITS, tables[4, :]) if is_ac else (_DC_BITS, table)
     code, place, filled = 0, at + 16, 0
     for length in range(1, 17):
         count = int(file[at + length - 1])
         if code + count >= 1 << length:
             return False
-        tables[table + _PLACES + length] = place - code
+        table[_PLACES + length] = place - code
         for _ in range(count):
             if not is_ac and file[place] > 15:
                 return False
@@ -121,39 +121,39 @@ def _build_table(file: np.ndarray, at: int, number: int, tables: np.ndarray) -> 
                 for positive in range(2):
                     entry = _entry(code, length, int(file[place]), positive, is_ac)
                     for _ in range(1 << bits - length - 1):
-                        tables[u64(singles + filled)] = entry
+                        singles[u64(filled)] = entry
                         filled += 1
             code, place = code + 1, place + 1
-        tables[table + _LIMITS + length] = code << 16 - length
+        table[_LIMITS + length] = code << 16 - length
         code <<= 1
     for index in range(filled, 1 << bits):
-        tables[u64(singles + index)] = 0
+        singles[u64(index)] = 0
     for index in range(is_ac << bits):
-        first = i64(tables[u64(singles + index)])
+        first = i64(singles[u64(index)])
         length, step = first & 255, first >> 8 * _STEP & 255
-        second = i64(tables[u64(singles + (index << length & _LONG - 1))])
+        second = i64(singles[u64(index << length & _LONG - 1)])
         if second and step <= 16 and length + (second >> 8 * _FIRST_VALUE & 255) <= bits:
             read, more = index >> bits - length, second & 255
             value, bias = read + (first >> 8 * _BIAS) & 0xFFFF, (second >> 8 * _BIAS) - (read << more)
             first = length + more | step << 8 * _FIRST_STEP | step + (second >> 8 * _STEP & 255) << 8 * _STEP
             first |= more << 8 * _SECOND_LENGTH | value << 8 * _FIRST_VALUE | bias << 8 * _BIAS
-        tables[u64(table + index)] = first
+        table[u64(index)] = first
     return True
 
 
 @inner_kernel
-def _long_entry(file: np.ndarray, tables: np.ndarray, table: np.uint64, bits: np.uint64, is_ac: np.uint64) -> np.uint64:
+def _long_entry(file: np.ndarray, table: np.ndarray, bits: np.uint64, is_ac: int) -> np.uint64:
     """Makes the entry of the code that `bits` begin with, and gives its place."""
     length, head = u64(_DC_BITS), bits >> u64(48)
     for shorter in range(_DC_BITS, 17):
-        length += u64(head >= tables[table + u64(_LIMITS + shorter)])
+        length += u64(head >= table[u64(_LIMITS + shorter)])
     entry = u64(1 | _INVALID << 8 * _FIRST_STEP | _INVALID << 8 * _STEP)
     if length <= 16:
         code, sign = head >> u64(16) - length, bits << length >> u64(63)
-        symbol = file[tables[table + u64(_PLACES) + length] + code]
-        entry = _entry(i64(code), i64(length), i64(symbol), i64(sign), i64(is_ac))
-    tables[table + u64(_LONG)] = entry
-    return table + u64(_LONG)
+        symbol = file[table[u64(_PLACES) + length] + code]
+        entry = _entry(i64(code), i64(length), i64(symbol), i64(sign), is_ac)
+    table[_LONG] = entry
+    return u64(_LONG)
 
 
 @inner_kernel
@@ -172,41 +172,42 @@ def _read_blocks(
     byte, short = instructions.byte_of, instructions.short_of
     position, end, block = u64(0), u64(8 * length), u64(64 * first * mcu_blocks)
     number = luma = blue = red = 0
+    luma_dc, luma_ac, chroma_dc, chroma_ac = tables[0, :], tables[1, :], tables[2, :], tables[3, :]
     for _ in range((last - first) * mcu_blocks):
-        table = u64(0 if number < luma_blocks else 2 * _TABLE_WORDS)
+        dc, ac = (luma_dc, luma_ac) if number < luma_blocks else (chroma_dc, chroma_ac)
         # `bits` holds the next `held` bits at its top, and `at` is the first byte that it has none of.
         at, held = (position >> u64(3)) + u64(7), u64(56) - (position & u64(7))
         bits = instructions.load_big_endian(stream, position >> u64(3)) << (position & u64(7))
-        entry = table + (bits >> u64(64 - _DC_BITS))
-        if byte(tables, entry, _LENGTH) == 0:
-            entry = _long_entry(file, tables, table, bits, u64(0))
-        used = byte(tables, entry, _LENGTH)
-        change: Any = np.int16((bits >> u64(64) - used) + short(tables, entry, _BIAS))
+        entry = bits >> u64(64 - _DC_BITS)
+        if byte(dc, entry, _LENGTH) == 0:
+            entry = _long_entry(file, dc, bits, i64(0))
+        used = byte(dc, entry, _LENGTH)
+        change: Any = np.int16((bits >> u64(64) - used) + short(dc, entry, _BIAS))
         if number < luma_blocks:
             level = luma = luma + change
         elif number == luma_blocks:
             level = blue = blue + change
         else:
             level = red = red + change
-        if byte(tables, entry, _STEP) != 1 or not -32768 <= level < 32768:
+        if byte(dc, entry, _STEP) != 1 or not -32768 <= level < 32768:
             return False
         instructions.clear_block(out, block)
         out[block] = level
-        bits, held, table = bits << used, held - used, table + u64(_TABLE_WORDS)
+        bits, held = bits << used, held - used
         reached = first_reached = u64(0)
         while True:
             bits |= instructions.load_big_endian(stream, at) >> held
             at, held = at + (u64(63) - held >> u64(3)), held | u64(56)
             for _ in range(2):  # An entry takes 26 bits at most.
-                entry = table + (bits >> u64(64 - _AC_BITS))
-                used = byte(tables, entry, _LENGTH)
+                entry = bits >> u64(64 - _AC_BITS)
+                used = byte(ac, entry, _LENGTH)
                 if used == 0:
-                    entry = _long_entry(file, tables, table, bits, u64(1))
-                    used = byte(tables, entry, _LENGTH)
-                first_reached = reached + byte(tables, entry, _FIRST_STEP)
-                reached += byte(tables, entry, _STEP)
-                value = (bits >> u64(64) - used) + short(tables, entry, _BIAS)
-                out[block + _SLOTS[first_reached]] = short(tables, entry, _FIRST_VALUE)
+                    entry = _long_entry(file, ac, bits, i64(1))
+                    used = byte(ac, entry, _LENGTH)
+                first_reached = reached + byte(ac, entry, _FIRST_STEP)
+                reached += byte(ac, entry, _STEP)
+                value = (bits >> u64(64) - used) + short(ac, entry, _BIAS)
+                out[block + _SLOTS[first_reached]] = short(ac, entry, _FIRST_VALUE)
                 out[block + _SLOTS[reached]] = value
                 bits, held = bits << used, held - used
                 if reached >= u64(63):
@@ -214,7 +215,7 @@ def _read_blocks(
             if reached >= u64(63):
                 break
         full = u64(first_reached >= u64(63))
-        position = u64(8) * at - held - full * byte(tables, entry, _SECOND_LENGTH)
+        position = u64(8) * at - held - full * byte(ac, entry, _SECOND_LENGTH)
         reached -= full * (reached - first_reached)
         if position > end or reached - u64(64) < u64(_END_OF_BLOCK - 64):
             return False
