@@ -15,7 +15,7 @@ from jaxinput.sources.discovery import leftovers, shards, signatures, splits
 from jaxinput.sources.discovery.listing import ANY_DEPTH, NEAR, Listing, PathLike, by_folder, spread
 from jaxinput.sources.formats.tfds import reader as tfds
 from jaxinput.sources.indexing import index_store, snapshot
-from jaxinput.sources.storage import Storage
+from jaxinput.sources.storage import ListingRefused, Storage
 from jaxinput.sources.views import expressions
 from jaxinput.user_source import as_source
 
@@ -88,6 +88,11 @@ def _open_source(
     if source is None:
         try:
             source = _open(listing, name, options)
+        except DataError as error:
+            if listing.refused and paths.is_remote(listing.root):
+                cause = f"Listing is not allowed in {listing.root}, so files may have been overlooked. Allow it."
+                raise ListingRefused(f"{cause} Without it: {error}") from None
+            raise
         except ConfigError as error:  # A folder may be named "train+val", so that is tried first.
             if not expressions.is_unknown_sum(split, error):
                 raise

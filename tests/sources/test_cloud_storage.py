@@ -129,10 +129,30 @@ def test_a_bucket_that_may_be_read_but_not_listed(bucket, tmp_path):
     bucket.rule = lambda request: 403 if request.key != "data/a.tfrecord" else None
     storage = Storage(bucket.options)
     assert storage.exists(f"{bucket.root}/data/a.tfrecord") and not storage.exists(f"{bucket.root}/data/b")
-    with pytest.raises(ListingRefused, match="Naming each file needs no listing"):
+    with pytest.raises(ListingRefused, match="that are named need no listing"):
         storage.glob(f"{bucket.root}/data/*")
-    with pytest.raises(StorageError, match="Naming each file needs no listing"):
+    with pytest.raises(StorageError, match="that are named need no listing"):
         open_source(f"{bucket.root}/data", storage_options=bucket.options)
+
+
+def test_named_files_open_without_a_listing_or_the_error_says_that_it_is_needed(cloud, tmp_path, caplog):
+    local = open_source(write_tfrecord(tmp_path / "a", numbered(4)))
+    convert(local, tmp_path / "converted", num_shards=2)
+    files = {f"converted/{path.name}": path.read_bytes() for path in (tmp_path / "converted").glob("[rj]*")}
+    files |= {"coco/annotations/train.json": coco(0), "coco/images/a b#%41.jpg": picture()}
+    files |= {"yolo/data.yaml": b"names: [cat]\ntrain: images", "yolo/images/a.jpg": picture()}
+    write(cloud, files)
+    cloud.rule = lambda request: None if request.key in files else 403
+    shards = open_source(
+        "gs://bucket/converted/records.array_record-0000{0..1}-of-00002", storage_options=cloud.options
+    )
+    assert [example["classes"][0] for example in shards] == [1, 2, 3, 4]
+    assert "Listing is not allowed in 'gs://bucket/converted', so class lists" in caplog.text
+    assert (
+        open_source("gs://bucket/coco/annotations/train.json", storage_options=cloud.options)[0]["image"] == picture()
+    )
+    with pytest.raises(StorageError, match="Listing is not allowed in gs://bucket/yolo, so files may have been over"):
+        open_source("gs://bucket/yolo/data.yaml", storage_options=cloud.options)
 
 
 def test_requester_pays(bucket, source):

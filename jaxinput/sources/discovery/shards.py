@@ -1,5 +1,6 @@
 """Datasets that are a few large files: their patterns, their splits, and whether any is missing."""
 
+import contextlib
 import itertools
 import re
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from jaxinput.errors import ConfigError, DataError
 from jaxinput.sources import paths
 from jaxinput.sources.discovery import image_files, split_names, splits
 from jaxinput.sources.discovery.listing import ANY_DEPTH, Listing
-from jaxinput.sources.storage import Entry, Storage
+from jaxinput.sources.storage import AccessRefused, Entry, Storage
 
 _BRACES = re.compile(r"\{[^{}]*(\.\.|,)[^{}]*\}")
 _NUMBERED = re.compile(r"(.*?)-?([0-9]{1,6})-of-([0-9]{1,6})")
@@ -19,8 +20,9 @@ _MOST_NAMES = 1_000_000
 
 def expanded(path: str, storage: Storage) -> list[str]:
     """The names that braces stand for, as in "train-{000..127}.tar" or "{a,b}.tar"."""
-    if not _BRACES.search(path) or storage.exists(path):
-        return [path]
+    with contextlib.suppress(AccessRefused):  # A bucket that may not be listed says so of what it lacks.
+        if not _BRACES.search(path) or storage.exists(path):
+            return [path]
     ranges = re.findall(r"\{(-?[0-9]+)\.\.(-?[0-9]+)", path)
     if not any(len(a + b) > 40 or abs(int(b) - int(a)) > _MOST_NAMES for a, b in ranges):
         try:

@@ -224,7 +224,7 @@ def _mask_bytes(mask: Any) -> bytes:
 
 
 def _checked_shards(listing: Listing, folder: str, manifest: Manifest) -> list[Entry]:
-    present = {entry.name: entry for entry in listing.listdir(folder)}
+    present = {entry.name: entry for entry in listing.listdir(folder) or listing.entries}  # Listing may be refused.
     for name, size in manifest.shards.items():
         if name not in present or present[name].size != size:
             found = f"has {present[name].size:,} bytes" if name in present else "is missing"

@@ -23,9 +23,9 @@ from jaxinput.sources.storage.credentials import Credentials
 from jaxinput.sources.storage.entry import Entry, GzipEncoded, check_size
 from jaxinput.sources.storage.file_systems import FileSystem
 from jaxinput.sources.storage.local import LocalFiles, replacing
-from jaxinput.sources.storage.retries import ListingRefused
+from jaxinput.sources.storage.retries import AccessRefused, ListingRefused
 
-__all__ = ["Entry", "ListingRefused", "Storage", "replacing"]
+__all__ = ["AccessRefused", "Entry", "ListingRefused", "Storage", "replacing"]
 
 T = TypeVar("T")
 U = TypeVar("U")

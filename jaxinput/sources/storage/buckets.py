@@ -209,7 +209,9 @@ class Bucket:
             else:
                 advice = "Check the permissions" + (", and whether the requester pays." if self._cloud == "s3" else ".")
             if listing and (status == 403 or grant.secret is None):
-                return ListingRefused(f"Cannot list {path}: {cause}. {advice} Naming each file needs no listing.")
+                return ListingRefused(
+                    f"Cannot list {path}: {cause}. {advice} Records and COCO files that are named need no listing."
+                )
             return AccessRefused(f"Cannot use {path}: {cause}. {advice}")
         if status is not None and status < 500 and status not in _PASSING and "RequestTimeout" not in text:
             return StorageError(f"Cannot use {path}: {cause}. Check the URL and storage_options.")
@@ -233,6 +235,6 @@ def _explained(text: str) -> tuple[int | None, str]:
     """The HTTP status in one of obstore's messages, and the cause in one line."""
     text = text.partition("\n\nDebug source")[0]
     if found := _STATUS.search(text):
-        details = [detail.strip().rstrip(".") for _, detail in _DETAIL.findall(text)]
+        details = [detail.strip().rstrip(".") for _, detail in _DETAIL.findall(text) if detail]
         return int(found[1]), ": ".join([found[0].removeprefix("status code: ").strip(), *details])
     return None, text.strip()
