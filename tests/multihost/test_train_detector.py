@@ -16,7 +16,7 @@ from tests.multihost import watched_training
 from tests.multihost.watched_training import EXAMPLE, evaluate_with_replicas, run_example
 
 STEPS, SAVE_EVERY, KILLED_AT, NOTICE_AT = 80, 7, 10, 12  # An epoch is 4.6 steps.
-QUICK_COMPILING = "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0"
+QUICK_COMPILING = "--xla_backend_optimization_level=0"
 
 
 class Run(NamedTuple):

@@ -14,6 +14,8 @@ FEW_HOSTS = ["v5e:4x4", "v5p:2x2x4", "v6e:4x8", "tpu7x:2x2x4"]
 PODS = ["v5e:16x16", "v5p:4x8x8", "v6e:16x16", "tpu7x:4x8x8"]  # 256 chips each.
 TOPOLOGIES = ONE_HOST + FEW_HOSTS + PODS
 AXIS_TYPES = [AxisType.Auto, AxisType.Explicit]
+#: Compiles a third faster. It is for checks that read no figure of memory or time.
+LEAST_EFFORT = {"optimization_level": "O0", "memory_fitting_level": "O0"}
 _COLLECTIVE = r" (all-reduce|all-gather|all-to-all|reduce-scatter|collective-\w+|ragged-all-to-all)(?:-start)?\("
 
 
@@ -31,11 +33,11 @@ def mesh_of(topology, axis_type=AxisType.Auto, model=None):
 
 
 def in_turn(number):
-    """A topology and an axis type, such that successive numbers go through all pairs."""
+    """A topology and an axis type, such that 24 successive numbers go through all pairs."""
     return TOPOLOGIES[number * 5 % 12], AXIS_TYPES[(number + number // 12) % 2]
 
 
-def compile_step(loader, spec, mesh):
+def compile_step(loader, spec, mesh, options=None):
     """A step that finishes a batch, keeps every field, and combines one with a parameter on `mesh`."""
 
     def step(weight, batch):
@@ -43,7 +45,7 @@ def compile_step(loader, spec, mesh):
         return weight * batch["valid"], batch
 
     weight = jax.ShapeDtypeStruct((), np.float32, sharding=NamedSharding(mesh, PartitionSpec()))
-    return jax.jit(step).lower(weight, spec).compile()
+    return jax.jit(step).lower(weight, spec).compile(options)
 
 
 def collectives(compiled):

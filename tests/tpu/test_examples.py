@@ -11,7 +11,7 @@ import pytest
 
 import jaxinput
 from tests.test_docs import BLOCK, PAGES, ROOT, drawn, name  # noqa: F401
-from tests.tpu.compiling import AXIS_TYPES, TOPOLOGIES, collectives, compile_step, gathered, in_turn, mesh_of
+from tests.tpu.compiling import LEAST_EFFORT, collectives, compile_step, gathered, in_turn, mesh_of
 
 
 def loaders_of(page, drawn, tmp_path, monkeypatch):  # noqa: F811
@@ -32,26 +32,28 @@ def loaders_of(page, drawn, tmp_path, monkeypatch):  # noqa: F811
     return [options for options in made if not options.get("as_numpy")]
 
 
-def compile_on(mesh, options):
-    """A loader that was given a sharding gets the mesh. Any other must find it set, as the manual says."""
+def compile_on(mesh, options, *, own_program):
+    """A loader that was given a sharding gets the mesh. Any other must find it set, as the manual says.
+
+    `own_program` also compiles the program by which the loader finishes a dense batch before the step.
+    """
     size = math.lcm(options["global_batch_size"], mesh.size * (options.get("microbatches") or 1))
     given = options.get("sharding") is not None
     with jax.set_mesh(None if given else mesh):
         loader = jaxinput.Loader(**options | {"global_batch_size": size, "sharding": mesh if given else None})
-        assert set(collectives(compile_step(loader, loader.element_specs[-1], mesh))) <= {"all-reduce"}
-
-
-def test_the_readme_s_first_example_on_every_topology(drawn, tmp_path, monkeypatch):  # noqa: F811
-    options = loaders_of(ROOT / "README.md", drawn, tmp_path, monkeypatch)[0]
-    for topology in TOPOLOGIES:
-        for axis_type in AXIS_TYPES:
-            compile_on(mesh_of(topology, axis_type), options)
+        compiled = compile_step(loader, loader.element_specs[-1], mesh, LEAST_EFFORT)
+        assert set(collectives(compiled)) <= {"all-reduce"}
+        if own_program and not loader.options.compact:
+            compiled = compile_step(loader.devices, loader.devices.sent_specs()[-1], mesh, LEAST_EFFORT)
+            assert gathered(compiled) == 0
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=name)
-def test_every_example_of_the_manual(page, drawn, tmp_path, monkeypatch):  # noqa: F811
-    for number, options in enumerate(loaders_of(page, drawn, tmp_path, monkeypatch), PAGES.index(page)):
-        compile_on(mesh_of(*in_turn(number)), options)
+def test_every_example_of_the_manual(page, drawn, tmp_path, monkeypatch, pytestconfig):  # noqa: F811
+    pairs = 24 if page.name == "README.md" or pytestconfig.getoption("--every-topology") else 1
+    for first, options in enumerate(loaders_of(page, drawn, tmp_path, monkeypatch), PAGES.index(page)):
+        for number in range(first, first + pairs):
+            compile_on(mesh_of(*in_turn(number)), options, own_program=number == first)
 
 
 @pytest.mark.parametrize("topology", ["v5e:4x4", "tpu7x:4x8x8"])

@@ -8,7 +8,7 @@ from jaxinput.config import resolve
 from jaxinput.config_files import presets
 from jaxinput.transforms.batch_mixing import MixRows
 from tests.test_presets import data_for
-from tests.tpu.compiling import collectives, compile_step, gathered, in_turn, mesh_of
+from tests.tpu.compiling import LEAST_EFFORT, collectives, compile_step, gathered, in_turn, mesh_of
 
 
 @pytest.mark.parametrize(
@@ -22,7 +22,7 @@ def test_finishing_needs_no_gather_and_no_collective_but_the_means(name, topolog
         )
         # Size buckets differ only in their numbers, so the last stands for all.
         spec, expected = compact.element_specs[-1], dense.element_specs[-1]
-        compiled = compile_step(compact, spec, mesh)
+        compiled = compile_step(compact, spec, mesh, LEAST_EFFORT)
     found = collectives(compiled)
     if any(isinstance(each, MixRows) for each in compact.recipe.transforms("train")):  # Rows meet others' rows.
         assert "collective-permute" in found
