@@ -7,14 +7,16 @@ loopback that answers as both do and holds every request back for --delay millis
 shares this machine's cores, which real storage does not.
 """
 
-import asyncio
+import collections
 import contextlib
 import multiprocessing
 import os
 import re
+import selectors
 import socket
 import statistics
 import tempfile
+import time
 import urllib.parse
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,73 +26,89 @@ import click
 import jaxinput
 from jaxinput.cli.options import Data, data_options
 from jaxinput.measuring.rates import loader_rate
+from jaxinput.recipes import EfficientDet
 
 BUCKET = "bucket"
 TARGET = 0.85
+TICK = 0.002
+#: Before a timing, a loader uses up what it built ahead, and the one before it fills its buffers and stops.
+SETTLING_SECONDS = 2.0
+RANGE = re.compile(r"range: bytes=([0-9]+)-([0-9]+)", re.IGNORECASE)
 DESCRIPTION = "ETag: 1\r\nLast-Modified: Thu, 01 Jan 2026 00:00:00 GMT\r\n"
 
 
-class SlowBucket(asyncio.Protocol):
-    """The three requests of the XML API that reading needs: list, describe and download."""
+class SlowBucket:
+    """The three requests of the XML API that reading needs: list, describe and download.
 
-    def __init__(self, files: dict[str, memoryview], delay: float) -> None:
-        self.files, self.delay, self.received = files, delay, b""
+    Its CPU time is taken from the loader's, so it has no event loop and copies no body.
+    """
 
-    def connection_made(self, transport: asyncio.Transport) -> None:
-        self.transport = transport
-        transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    def __init__(self, folder: Path) -> None:
+        paths = [path for path in folder.rglob("*") if path.is_file()]
+        self.files = {
+            path.relative_to(folder).as_posix(): (os.open(path, os.O_RDONLY), path.stat().st_size) for path in paths
+        }
 
-    def data_received(self, data: bytes) -> None:
-        *requests, self.received = (self.received + data).split(b"\r\n\r\n")
-        for request in requests:
-            asyncio.get_running_loop().call_later(self.delay, self.answer, request.decode())
-
-    def answer(self, request: str) -> None:
+    def answer(self, connection: socket.socket, request: str) -> None:
         method, target, _ = request.split(" ", 2)
         path, _, query = target.partition("?")
-        name, headers = urllib.parse.unquote(path).removeprefix(f"/{BUCKET}/"), DESCRIPTION
+        name, headers, text, first = urllib.parse.unquote(path).removeprefix(f"/{BUCKET}/"), DESCRIPTION, "", 0
+        file, size = self.files.get(name, (-1, 0))
+        status = 200 if query or name in self.files else 404
         if query:
-            status, body = 200, self.listing(urllib.parse.parse_qs(query).get("prefix", [""])[0])
-        elif name not in self.files:
-            status, body = 404, b""
-        elif span := re.search(r"range: bytes=([0-9]+)-([0-9]+)", request):
-            first, file = int(span[1]), self.files[name]
-            status, body = 206, file[first : int(span[2]) + 1]
-            headers += f"Content-Range: bytes {first}-{first + len(body) - 1}/{len(file)}\r\n"
-        else:
-            status, body = 200, self.files[name]
-        head = f"HTTP/1.1 {status} -\r\n{headers}Content-Length: {len(body)}\r\n\r\n".encode()
-        self.transport.write(head if method == "HEAD" else head + body)
+            text = self.listing(urllib.parse.parse_qs(query).get("prefix", [""])[0])
+        elif size and (span := RANGE.search(request)):
+            first, last = int(span[1]), min(int(span[2]), size - 1)
+            headers += f"Content-Range: bytes {first}-{last}/{size}\r\n"
+            status, size = 206, last + 1 - first
+        head = f"HTTP/1.1 {status} -\r\n{headers}Content-Length: {len(text) + size}\r\n\r\n{text}"
+        left = size if method == "GET" else 0
+        connection.sendall(head.encode(), socket.MSG_MORE if left else 0)
+        while left:
+            sent = os.sendfile(connection.fileno(), file, first, left)
+            first, left = first + sent, left - sent
 
-    def listing(self, prefix: str) -> bytes:
+    def listing(self, prefix: str) -> str:
         parts = set()
         for path in filter(lambda path: path.startswith(prefix), self.files):
             name, slash, _ = path.removeprefix(prefix).partition("/")
             parts.add(
                 f"<CommonPrefixes><Prefix>{prefix}{name}/</Prefix></CommonPrefixes>"
                 if slash
-                else f"<Contents><Key>{path}</Key><Size>{len(self.files[path])}</Size><ETag>1</ETag>"
+                else f"<Contents><Key>{path}</Key><Size>{self.files[path][1]}</Size><ETag>1</ETag>"
                 "<LastModified>2026-01-01T00:00:00Z</LastModified></Contents>"
             )
-        return f"<ListBucketResult>{''.join(sorted(parts))}</ListBucketResult>".encode()
+        return f"<ListBucketResult>{''.join(sorted(parts))}</ListBucketResult>"
 
 
 def serve(listener: socket.socket, folder: Path, delay: float) -> None:
-    paths = [path for path in folder.rglob("*") if path.is_file()]
-    files = {path.relative_to(folder).as_posix(): memoryview(path.read_bytes()) for path in paths}
-
-    async def run() -> None:
-        loop = asyncio.get_running_loop()
-        server = await loop.create_server(lambda: SlowBucket(files, delay), sock=listener, backlog=1024)
-        await server.serve_forever()
-
-    asyncio.run(run())
+    """Wakes every `TICK` seconds, so a request waits between `delay` and two ticks more."""
+    bucket, selector = SlowBucket(folder), selectors.DefaultSelector()
+    waiting: collections.deque[tuple[float, socket.socket, str]] = collections.deque()
+    selector.register(listener, selectors.EVENT_READ)
+    while True:
+        for key, _ in selector.select(0 if waiting else None):
+            if key.fileobj is listener:
+                selector.register(connection := listener.accept()[0], selectors.EVENT_READ, bytearray())
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                continue
+            data = b""
+            with contextlib.suppress(ConnectionError):
+                data = key.fileobj.recv(1 << 14)
+            *requests, key.data[:] = (key.data + data).split(b"\r\n\r\n")
+            waiting.extend((time.monotonic() + delay, key.fileobj, request.decode()) for request in requests)
+            if not data:
+                selector.unregister(key.fileobj).fileobj.close()
+        while waiting and waiting[0][0] <= time.monotonic():
+            with contextlib.suppress(OSError):  # The loader has been closed.
+                bucket.answer(*waiting.popleft()[1:])
+        time.sleep(TICK)
 
 
 @contextlib.contextmanager
 def slow_bucket(folder: Path, delay: float) -> Iterator[str]:
     """Serves a folder from another process. Gives its URL."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
         server = multiprocessing.get_context("spawn").Process(target=serve, args=(listener, folder, delay))
         server.start()
         try:
@@ -100,37 +118,42 @@ def slow_bucket(folder: Path, delay: float) -> Iterator[str]:
             server.join()
 
 
-def images_per_second(source: jaxinput.Source, seconds: float) -> float:
-    with iter(jaxinput.Loader(source, jaxinput.recipes.EfficientDet(), global_batch_size=16)) as batches:
-        return loader_rate(batches, seconds)
-
-
 @click.command(help=__doc__)
 @data_options()
 @click.option("--delay", default=50.0, show_default=True, help="Milliseconds before each answer.")
-@click.option("--seconds", default=6.0, help="The length of each timing.")
-@click.option("--runs", default=3, show_default=True)
+@click.option("--seconds", default=3.0, show_default=True, help="The length of each timing.")
+@click.option("--runs", default=5, show_default=True)
 def main(data: Data, delay: float, seconds: float, runs: int) -> None:
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         os.environ["JAXINPUT_CACHE"] = str(folder / "cache")
-        jaxinput.convert(data.open(), folder / "bucket/data")
-        with slow_bucket(folder / "bucket", delay / 1000) as url:
-            options = {
-                "gs": {"base_url": url, "token": "made-up"},
-                "s3": {"endpoint_url": url, "key": "made-up", "secret": "made-up"},
-            }
-            local = jaxinput.open_source(folder / "bucket/data")
-            ratios: dict[str, list[float]] = {scheme: [] for scheme in options}
-            for _ in range(runs):
-                near = images_per_second(local, seconds)
-                for scheme in options:
-                    remote = jaxinput.open_source(f"{scheme}://{BUCKET}/data", storage_options=options[scheme])
-                    far = images_per_second(remote, seconds)
-                    ratios[scheme].append(far / near)
-                    click.echo(f"local disk {near:.0f} images/s, {scheme}:// {far:.0f}: {far / near:.2f}")
+        jaxinput.convert(data.open(), folder / "bucket/data", num_shards=8)
+        url = stack.enter_context(slow_bucket(folder / "bucket", delay / 1000))
+        options = {
+            "gs": {"base_url": url, "token": "made-up"},
+            "s3": {"endpoint_url": url, "key": "made-up", "secret": "made-up"},
+        }
+        sources = {"disk": jaxinput.open_source(folder / "bucket/data")}
+        for scheme in options:
+            sources[scheme] = jaxinput.open_source(f"{scheme}://{BUCKET}/data", storage_options=options[scheme])
+        streams = {
+            name: stack.enter_context(iter(jaxinput.Loader(source, EfficientDet(), global_batch_size=16)))
+            for name, source in sources.items()
+        }
+        ratios: dict[str, list[float]] = {scheme: [] for scheme in options}
+        for _ in range(runs):
+            rates = {}
+            for name, batches in streams.items():
+                loader_rate(batches, SETTLING_SECONDS)
+                rates[name] = loader_rate(batches, seconds)
+            for scheme, found in ratios.items():
+                found.append(rates[scheme] / rates["disk"])
+            click.echo("images/s: " + ", ".join(f"{name} {rate:.0f}" for name, rate in rates.items()))
     for scheme, found in ratios.items():
-        click.echo(f"{scheme}:// at {delay:g} ms a read: median ratio {statistics.median(found):.2f} (target {TARGET})")
+        click.echo(
+            f"{scheme}:// at {delay:g} ms a read: {statistics.median(found):.2f} of local disk, from "
+            f"{min(found):.2f} to {max(found):.2f} (target {TARGET})"
+        )
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from jaxinput import counters
 from jaxinput.example import Example
+from jaxinput.parallel import threads
 from jaxinput.parallel.threads import ThreadPool
 
 READ, WRITE = "read", "write"
@@ -57,6 +58,7 @@ class ThreadState:
         records, self._fetched = list(dict.fromkeys(records)), {}
         with self._waiting():
             self.take(records[0])
+            threads.readers.set(self._readers)
             announced = source.announce(records)
             futures = [] if announced else [self._readers.submit(_read, source, record) for record in records]
             for number, record in enumerate(records):

@@ -6,6 +6,7 @@ program alive.
 
 import atexit
 import collections
+import contextvars
 import os
 import threading
 import time
@@ -81,6 +82,8 @@ class ThreadPool:
         return True
 
 
+#: In a loader's thread, the pool in which `Source.announce` may start reads.
+readers: contextvars.ContextVar[ThreadPool | None] = contextvars.ContextVar("readers", default=None)
 _pools: weakref.WeakSet[ThreadPool] = weakref.WeakSet()
 
 

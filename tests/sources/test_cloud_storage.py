@@ -89,6 +89,18 @@ def test_many_reads_are_in_flight_at_once(bucket, source):
         assert list(pool.map(lambda index: source[index]["classes"][0], range(24))) == list(range(1, 25))
 
 
+def test_a_loader_fetches_a_step_s_records_together_and_once_each(bucket, source):
+    loader = Loader(source, [lambda e: {"class": e["classes"][0]}], global_batch_size=24, num_epochs=1, num_workers=0)
+    assert loader.element_spec
+    bucket.downloads.clear()
+    bucket.barrier = threading.Barrier(24)
+    assert [sorted(batch["class"].tolist()) for batch in loader] == [list(range(1, 25))]
+    assert len(bucket.downloads) == 24
+    bucket.barrier, bucket.rule = None, lambda request: 403
+    with pytest.raises(StorageError, match="403 Forbidden"):
+        list(loader)
+
+
 @pytest.mark.parametrize("fault", [429, 503, "cut", "reset", "silence"])
 def test_a_passing_failure_is_retried(bucket, fault):
     write(bucket, {"a": b"abcdef"})

@@ -11,11 +11,11 @@ import io
 import os
 import threading
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from jaxinput.errors import MAX_RECORD_BYTES, DataError, StorageError
-from jaxinput.parallel import parallel_map
+from jaxinput.parallel import parallel_map, threads
 from jaxinput.sources.paths import is_hidden, is_remote
 from jaxinput.sources.storage import clients
 from jaxinput.sources.storage.buckets import Bucket
@@ -45,6 +45,7 @@ class Storage:
         self._local = LocalFiles()
         self._remotes: dict[tuple[int, str], Bucket | FileSystem] = {}
         self._connecting = threading.Lock()
+        self._announced = threading.local()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Storage, (self.options, self._credentials)
@@ -64,6 +65,8 @@ class Storage:
         if not is_remote(path):
             return self._local.read_range(path, start, length, keep_open)
         try:
+            if begun := vars(self._announced).get("reads", {}).pop((path, start, length), None):
+                return begun.result()
             return self._remote(path).read_range(path, start, length) if length else b""
         except GzipEncoded:
             if start or keep_open:
@@ -72,6 +75,16 @@ class Storage:
                     "Upload it again without that encoding."
                 ) from None
             return next(self._decoded(path, length, _MAX_DECODED_BYTES), b"")
+
+    def announce(self, ranges: Sequence[tuple[str, int, int]]) -> bool:
+        """Starts the `read_range` calls that this thread of a loader is about to make, if all are remote.
+
+        The pool's threads then only wait for bytes. Parsing records in a row costs far less than in a thread each.
+        """
+        if (pool := threads.readers.get()) is None or not all(is_remote(path) and size for path, _, size in ranges):
+            return False
+        self._announced.reads = {each: pool.submit(self._remote(each[0]).read_range, *each) for each in ranges}
+        return True
 
     def chunks(self, entry: Entry, size: int = _CHUNK_BYTES) -> Iterator[bytes]:
         """A file's content, piece by piece. That of an encoded object is longer than `entry.size`."""

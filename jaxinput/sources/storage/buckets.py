@@ -38,6 +38,7 @@ class Bucket:
         self._clients: dict[bool, tuple[Grant, Any]] = {}
         self._lock = threading.Lock()
         self._readable = False  # Whether any object has been seen.
+        self._plain: set[str] = set()  # The objects that are read in parts, and were seen not to be encoded.
 
     def read(self, path: str, limit: int | None) -> bytes:
         return self._get(path, None, limit, stored=False)
@@ -48,9 +49,15 @@ class Bucket:
 
     def read_range(self, path: str, start: int, length: int) -> bytes:
         try:
-            return self._get(path, {"range": (start, start + length)}, None, stored=False)
+            if path in self._plain:  # One call, where looking at the headers first takes two.
+                part = self._request(path, lambda client, key: client.get_range(key, start=start, length=length))
+                return part.to_bytes()
+            data = self._get(path, {"range": (start, start + length)}, None, stored=False)
         except _PastTheEnd:
             return b""
+        if start:
+            self._plain.add(path)
+        return data
 
     def stat(self, path: str) -> Entry:
         refusal = None

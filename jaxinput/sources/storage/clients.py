@@ -131,7 +131,7 @@ def _start_threads() -> None:
     with _starting:
         if _started_in is None:
             _started_in, chosen = os.getpid(), "TOKIO_WORKER_THREADS" in os.environ
-            os.environ.setdefault("TOKIO_WORKER_THREADS", "2")
+            os.environ.setdefault("TOKIO_WORKER_THREADS", "1")
             try:
                 obstore.store.MemoryStore().list_with_delimiter()
             finally:

@@ -60,6 +60,10 @@ class Records:
         payload = self._files[file].read(offset, length, checksum)
         return payload, geometry if geometry[0] else None
 
+    def announce(self, positions: Sequence[int]) -> bool:
+        frames = self.index["frames"][[self.row(position) for position in positions], :3].tolist()
+        return self.storage.announce([(self._files[file].path, offset, length) for file, offset, length in frames])
+
     def locate(self, position: int) -> str:
         row = self.row(position)
         file = self.index["frames"][row, 0]
@@ -86,6 +90,9 @@ class _RecordSource(Source):
 
     def __len__(self) -> int:
         return len(self._records)
+
+    def announce(self, indices: Sequence[int]) -> bool:
+        return self.remote and self._records.announce(indices)
 
     def locate(self, index: int) -> str:
         return self._records.locate(index)
