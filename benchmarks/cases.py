@@ -1,5 +1,6 @@
 """The pipelines that `compare.py` times. As a program, it serves one of them on one core, as the peers are served."""
 
+import functools
 import io
 import logging
 import os
@@ -73,29 +74,33 @@ def enlarged(source: Any, count: int = 16) -> Any:
     return loader("efficientdet_d0", examples).source
 
 
-def jaxinput_timers(boxes: Any, masks: Any, scratch: Path) -> dict[str, Callable[[], Timer]]:
+def jaxinput_timers(box_data: Path, mask_data: Path, scratch: Path) -> dict[str, Callable[[], Timer]]:
     """Each case by name, built on demand."""
-    once: dict[str, Any] = {}
+    boxes = jaxinput.open_source(box_data)
+    folders = functools.cache(lambda: as_class_folders(boxes, scratch / "classes"))
+    large = functools.cache(lambda: enlarged(boxes))
 
-    def folders() -> Any:
-        return once.get("folders") or once.setdefault("folders", as_class_folders(boxes, scratch / "classes"))
+    def mosaic(**settings: Any) -> Timer:
+        return timer("efficientdet_d0", boxes, insert=[{"transform": {"Mosaic": settings}, "after": "resize"}])
 
-    def large() -> Any:
-        return once.get("large") or once.setdefault("large", enlarged(boxes))
+    def shrunk() -> Timer:
+        jaxinput.convert(large(), scratch / "shrunk", max_side=1024)
+        return timer("efficientdet_d0", jaxinput.open_source(scratch / "shrunk"))
 
-    mosaic = [{"transform": "Mosaic", "after": "resize"}]
     return {
         "floor": lambda: floor(boxes),
         "d0": lambda: timer("efficientdet_d0", boxes),
         "ssd": lambda: timer("ssd", boxes),
         "retinanet": lambda: timer("retinanet", boxes),
-        "mask_rcnn": lambda: timer("mask_rcnn", masks),
+        "mask_rcnn": lambda: timer("mask_rcnn", jaxinput.open_source(mask_data)),
         "compact": lambda: timer("efficientdet_d0", boxes, compact=True),
         "cached": lambda: timer("efficientdet_d0", boxes, compact=True, cache="decoded"),
-        "mosaic": lambda: timer("efficientdet_d0", boxes, insert=mosaic),
+        "mosaic": mosaic,
+        "shared_mosaic": lambda: mosaic(partner_group=4),
         "classification": lambda: timer("classification_imagenet", folders()),
         "folder_floor": lambda: floor(folders()),
         "scaled": lambda: timer("efficientdet_d0", large(), scaled_decoding=True),
+        "shrunk": shrunk,
         "large_floor": lambda: floor(large()),
     }
 

@@ -1,9 +1,9 @@
 """Times jaxinput beside the decode floor and the peers, in interleaved rounds on the same cores and data.
 
     benchmarks/peers/setup.sh PEERS
-    python benchmarks/compare.py --data instances.json --peers PEERS --chart speed.svg
+    python benchmarks/compare.py --peers PEERS --chart speed.svg
 
-Run it on an otherwise idle Linux machine. Without --peers it times jaxinput and the floor alone.
+Run it on an otherwise idle Linux machine. With --data in place of --peers it times jaxinput and the floor alone.
 """
 
 import argparse
@@ -20,24 +20,26 @@ from pathlib import Path
 
 import cases
 
-import jaxinput
-
 HERE = Path(__file__).parent
-# (what, case, against, factor, target). Mosaic decodes four images for each that it gives.
+CLASSIFIERS = {"tf_data": "garden", "dali": "dali", "torchvision": "torch", "grain_opencv": None}  # And environments.
+# (what, case, against, target)
 ROWS = [
-    ("EfficientDet-D0", "d0", "floor", 1, 0.75),
-    ("EfficientDet-D0", "d0", "garden_d0", 1, 7),
-    ("EfficientDet-D0", "d0", "dali_d0", 1, 3),
-    ("SSD", "ssd", "floor", 1, 0.75),
-    ("SSD", "ssd", "dali_ssd", 1, 2.3),
-    ("RetinaNet, 640", "retinanet", "floor", 1, 0.5),
-    ("Mask R-CNN, 1024, masks", "mask_rcnn", "garden_mask_rcnn", 1, 12),
-    ("Classification, 224", "classification", "folder_floor", 1, 0.8),
-    ("D0 with mosaic", "mosaic", "floor", 4, 0.7),
-    ("D0, compact", "compact", "floor", 1, 0.85),
-    ("D0, compact, warm decoded cache", "cached", "floor", 1, 3),
-    ("D0, 12 megapixels, scaled decoding", "scaled", "large_floor", 1, 1.5),
-    ("D0, all cores", "d0", "one_core", 1, 1.8),
+    ("EfficientDet-D0", "d0", "floor", 0.95),
+    ("EfficientDet-D0", "d0", "garden_d0", 8.5),
+    ("EfficientDet-D0", "d0", "dali_d0", 3.5),
+    ("SSD", "ssd", "floor", 0.95),
+    ("SSD", "ssd", "dali_ssd", 2.3),
+    ("RetinaNet, 640", "retinanet", "floor", 0.5),
+    ("Mask R-CNN, 1024, masks", "mask_rcnn", "garden_mask_rcnn", 12),
+    ("Classification, 224", "classification", "folder_floor", 1.35),
+    *(("Classification, 224", "classification", f"classifiers_{peer}", 1.8) for peer in CLASSIFIERS),
+    ("D0 with mosaic", "mosaic", "floor", 0.175),
+    ("D0 with mosaic, shared decodes", "shared_mosaic", "floor", 0.55),
+    ("D0, compact", "compact", "floor", 0.85),
+    ("D0, compact, warm decoded cache", "cached", "floor", 4),
+    ("D0, 12 megapixels, scaled decoding", "scaled", "large_floor", 1.5),
+    ("D0, 12 megapixels, after --max-side", "shrunk", "large_floor", 10),
+    ("D0, all cores", "d0", "one_core", 1.8),
 ]
 CHARTED = {
     "cached": "jaxinput, compact, warm cache",
@@ -64,16 +66,21 @@ def served(stack: contextlib.ExitStack, command: list[object], least: float = 0.
     return timed
 
 
-def timers(stack: contextlib.ExitStack, data: Path, peers: Path | None) -> dict[str, Callable[[], cases.Timer]]:
-    paths = [peers / "data" / f"{name}.tfrecord" for name in ("boxes", "masks")] if peers else [data, data]
-    scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-    found = cases.jaxinput_timers(*map(jaxinput.open_source, paths), scratch)
+def timers(
+    stack: contextlib.ExitStack, data: Path | None, peers: Path | None, records: Path | None
+) -> dict[str, Callable[[], cases.Timer]]:
+    paths = [records / f"{name}.tfrecord" for name in ("boxes", "masks")] if records else [data, data]
+    found = cases.jaxinput_timers(*paths, Path(stack.enter_context(tempfile.TemporaryDirectory())))
     core = min(os.sched_getaffinity(0))
     found["one_core"] = lambda: served(stack, ["taskset", "-c", core, sys.executable, HERE / "cases.py", paths[0]])
-    for peer, pipeline in [("garden", "d0"), ("garden", "mask_rcnn"), ("dali", "d0"), ("dali", "ssd")] * bool(peers):
-        command = [peers / peer / "bin/python", HERE / f"peers/{peer}.py", pipeline, "--records", peers / "data"]
+    runners = [("garden", "garden", name) for name in ("d0", "mask_rcnn")]
+    runners += [("dali", "dali", name) for name in ("d0", "ssd")]
+    runners += [(environment, "classifiers", name) for name, environment in CLASSIFIERS.items()]
+    for environment, program, pipeline in runners * bool(peers):
+        python = peers / environment / "bin/python" if environment else sys.executable
+        command = [python, HERE / f"peers/{program}.py", pipeline, "--records", records]
         least = 8.0 * (pipeline == "mask_rcnn")  # It gives under one batch a second.
-        found[f"{peer}_{pipeline}"] = lambda command=command, least=least: served(stack, command, least)
+        found[f"{program}_{pipeline}"] = lambda command=command, least=least: served(stack, command, least)
     return found
 
 
@@ -100,28 +107,33 @@ def chart(medians: dict[str, float]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", type=Path, required=True, help="COCO annotations with masks")
+    parser.add_argument("--data", type=Path, help="COCO annotations, where there are no peers' records")
     parser.add_argument("--peers", type=Path, help="holds the peers' environments, and their records in data/")
+    parser.add_argument("--records", type=Path, help="other records from make_records.py")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=4.0)
     parser.add_argument("--only", nargs="+", help="the cases to time, such as floor d0")
+    parser.add_argument("--skip", nargs="+", default=[], help="the cases to leave out, as for data without masks")
     parser.add_argument("--chart", type=Path, help="where to write an SVG chart")
     arguments = parser.parse_args()
+    records = arguments.records or (arguments.peers and arguments.peers / "data")
+    if not (records or arguments.data):
+        parser.error("Give --data or --peers.")
     logging.disable(logging.WARNING)
 
     with contextlib.ExitStack() as stack:
-        makers = timers(stack, arguments.data, arguments.peers)
-        ready = {name: makers[name]() for name in arguments.only or makers}
+        makers = timers(stack, arguments.data, arguments.peers, records)
+        ready = {name: makers[name]() for name in arguments.only or makers if name not in arguments.skip}
         rounds = [{name: timed(arguments.seconds) for name, timed in ready.items()} for _ in range(arguments.rounds)]
     medians = {name: statistics.median(each[name] for each in rounds) for name in ready}
     for name, median in medians.items():
-        print(f"{name:<18}{median:8,.1f} images/s  ({', '.join(f'{each[name]:,.0f}' for each in rounds)})")
+        print(f"{name:<26}{median:8,.1f} images/s  ({', '.join(f'{each[name]:,.0f}' for each in rounds)})")
     print()
-    for what, case, against, factor, target in ROWS:
+    for what, case, against, target in ROWS:
         if case in medians and against in medians:
-            ratio = factor * medians[case] / medians[against]
+            ratio = medians[case] / medians[against]
             verdict = "met" if ratio >= target else "MISSED"
-            print(f"{what:<36}{ratio:6.2f} x {against:<18} target {target:<5} {verdict}")
+            print(f"{what:<36}{ratio:6.2f} x {against:<25} target {target:<5} {verdict}")
     if arguments.chart:
         arguments.chart.write_text(chart(medians))
 

@@ -1,6 +1,5 @@
 """TF Model Garden's RetinaNet and Mask R-CNN training parsers. See README.md."""
 
-import ctypes
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -10,17 +9,9 @@ os.environ.update(CUDA_VISIBLE_DEVICES="", NO_GCE_CHECK="true", TF_CPP_MIN_LOG_L
 import tensorflow as tf
 from official.vision.dataloaders import maskrcnn_input, retinanet_input
 from official.vision.dataloaders.tf_example_decoder import TfExampleDecoder
-from rounds import BATCH_SIZE, BOX_RECORDS, CORES, MASK_RECORDS, NextBatch, serve
+from rounds import BATCH_SIZE, BOX_RECORDS, CORES, MASK_RECORDS, NextBatch, keep_freed_memory, serve
 
 PREFETCH = 1
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
-
-
-def keep_freed_memory() -> None:
-    """Has glibc reuse large blocks, as tcmalloc would, which saves faulting in every tensor's pages."""
-    libc = ctypes.CDLL(None)
-    libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
-    libc.mallopt(M_MMAP_MAX, 0)
 
 
 def start(path: Path, decoder: TfExampleDecoder, parse: Callable) -> NextBatch:

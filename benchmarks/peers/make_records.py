@@ -1,10 +1,11 @@
-"""Writes a COCO dataset as the TFRecord files that the peers and jaxinput all read.
+"""Writes a COCO dataset as the TFRecord files and class folders that the peers and jaxinput all read.
 
 DIR/garden/bin/python benchmarks/peers/make_records.py instances.json images/ DIR/data
 """
 
 import argparse
 import io
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 from pycocotools.coco import COCO
-from rounds import BOX_RECORDS, DALI_INDEX, MASK_RECORDS
+from rounds import BOX_RECORDS, CLASS_FOLDERS, DALI_INDEX, MASK_RECORDS
 
 FRAME_BYTES = 16  # Around each record: its length and two checksums.
 
@@ -73,15 +74,19 @@ def main() -> None:
         tf.io.TFRecordWriter(str(args.output / MASK_RECORDS)) as masks,
         open(args.output / DALI_INDEX, "w") as index,
     ):
-        for image in coco.dataset["images"]:
+        for number, image in enumerate(coco.dataset["images"]):
             objects = coco.imgToAnns[image["id"]]
             features = detection_features(image, objects, args.images)
             record = _serialize(features)
             boxes.write(record)
             print(offset, len(record) + FRAME_BYTES, file=index)
             offset += len(record) + FRAME_BYTES
-            features["image/object/mask"] = _bytes([_png(coco.annToMask(each)) for each in objects])
-            masks.write(_serialize(features))
+            if all(each.get("segmentation") for each in objects):
+                features["image/object/mask"] = _bytes([_png(coco.annToMask(each)) for each in objects])
+                masks.write(_serialize(features))
+            folder = args.output / CLASS_FOLDERS / f"class{number % 10}"
+            folder.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(args.images / image["file_name"], folder / f"{number}.jpg")
     print(f"Wrote {len(coco.imgs)} images to {args.output}")
 
 

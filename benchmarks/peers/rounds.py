@@ -1,6 +1,7 @@
 """What the runners share: the files, the command line and the timing of rounds. See README.md."""
 
 import argparse
+import ctypes
 import os
 import sys
 import time
@@ -11,8 +12,10 @@ BATCH_SIZE = 16
 BOX_RECORDS = "boxes.tfrecord"
 MASK_RECORDS = "masks.tfrecord"
 DALI_INDEX = "boxes.idx"
+CLASS_FOLDERS = "classes"
 CORES = len(os.sched_getaffinity(0))
 WARM_UP_SECONDS = 3
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 NextBatch = Callable[[], object]
 
@@ -26,8 +29,8 @@ def serve(pipelines: Mapping[str, Callable[[Path], NextBatch]], *, buffered_batc
     parser.add_argument("pipeline", choices=pipelines)
     parser.add_argument("--records", type=Path, required=True, help="the folder that make_records.py wrote")
     args = parser.parse_args()
-    for name in BOX_RECORDS, MASK_RECORDS, DALI_INDEX:
-        if not (args.records / name).is_file():
+    for name in BOX_RECORDS, DALI_INDEX, CLASS_FOLDERS:
+        if not (args.records / name).exists():
             parser.error(f"{args.records / name} is missing; write it with make_records.py")
 
     with os.fdopen(os.dup(1), "w", buffering=1) as results:
@@ -37,6 +40,13 @@ def serve(pipelines: Mapping[str, Callable[[Path], NextBatch]], *, buffered_batc
         print("ready", file=results)
         for line in sys.stdin:
             print(f"{run_round(next_batch, float(line), buffered_batches):.2f}", file=results)
+
+
+def keep_freed_memory() -> None:
+    """Has glibc reuse large blocks, as tcmalloc would, which saves faulting in every tensor's pages."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+    libc.mallopt(M_MMAP_MAX, 0)
 
 
 def run_round(next_batch: NextBatch, seconds: float, buffered_batches: int) -> float:

@@ -76,7 +76,8 @@ def inner_kernel(function: F) -> F:
 
     Only kernels can call it, and it is cached within them.
     """
-    return cast(F, numba.njit(function, **_OPTIONS, _nrt=False, no_cpython_wrapper=True))
+    options = {**_OPTIONS, "_nrt": False, "no_cpython_wrapper": True}
+    return cast(F, numba.njit(function, **options))
 
 
 def compiled() -> list[tuple[str, str, bytes]]:

@@ -196,13 +196,14 @@ def _draw(
     (offsets, weights, (count, taps)), (blended, lines, finished) = columns, buffers
     scale = (tone[0, 0], tone[0, 1], tone[0, 2], tone[0, 2])
     bias = (tone[1, 0], tone[1, 1], tone[1, 2], tone[1, 2])
+    nothing: Any = np.int64(0)  # Numba would compile `_send` anew for a literal.
     for turn in range(2):
         for x in range(lines.shape[1] // 3):
             for c in range(3):
                 lines[turn, 3 * x + c] = tone[2, c]
         _convert(lines[turn, :], finished[turn, :], kind)
     for y in range(len(index), len(out)):
-        _send(finished[0, :], out[y, begin:end], np.int64(0), stream)
+        _send(finished[0, :], out[y, begin:end], nothing, stream)
 
     stride = 3 * _CHUNK * (last - first) // (3 * count) + 1  # The stored values that one chunk takes.
     for y in range(len(index)):
@@ -239,7 +240,7 @@ def _draw(
             for c in range(3):
                 padding[3 * x + c] = tone[2, c]
         _convert(line[: 3 * count], finished[y % 2, :], kind)
-    _send(finished[(len(index) - 1) % 2, :], out[len(index) - 1, begin:end], np.int64(0), stream)
+    _send(finished[(len(index) - 1) % 2, :], out[len(index) - 1, begin:end], nothing, stream)
 
 
 @inner_kernel

@@ -1,14 +1,11 @@
 """From coefficients to the RGB pixels of a region, eight rows at a time, in buffers that stay in the cache."""
 
-from typing import Any
-
 import numpy as np
 
 from jaxinput.ops.jit import inner_kernel, kernel
 from jaxinput.ops.jpeg import instructions
 from jaxinput.ops.jpeg.header import Header
 
-i64: Any = np.int64  # Numba would compile a function anew for each literal argument.
 #: Pixels are made in runs of this many, which start at its multiples.
 RUN = 32
 _MARGIN = 32  # Samples before a row's first, and at least as many after its last.
@@ -51,13 +48,13 @@ def _draw(
             row, start = y >> 3, left >> 3
             at = ((row >> tall) * mcu_columns + (start >> wide)) * mcu + 64 * across * (row & tall)
             apart, to, count = 64 if wide else mcu, _LUMA * stride + _MARGIN + left, right - left + 15 >> 4
-            _blocks(coefficients, at, apart, 2 * mcu >> wide, steps, i64(0), count, planes, to, i64(8), i64(16), stride)
+            _blocks(coefficients, steps, planes, stride, count, (at, apart, 2 * mcu >> wide, 0), (to, 8, 16))
         near = y >> tall
         far = min(max(near + tall * (2 * (y & 1) - 1), 0), last_row)
         while mcu_blocks > 1 and chroma_rows <= max(near, far):
             at = ((chroma_rows >> 3) * mcu_columns + first_block + 1) * mcu - 128
             to, count = chroma_rows % _CHROMA_ROWS * stride + _MARGIN, last_block + 1 - first_block
-            _blocks(coefficients, at, i64(64), mcu, steps, i64(128), count, planes, to + 8 * first_block, gap, i64(8), stride)
+            _blocks(coefficients, steps, planes, stride, count, (at, 64, mcu, 128), (to + 8 * first_block, gap, 8))
             for line in range(16 * wide):
                 edge = to + (line & 7) * stride + (line >> 3) * gap
                 planes[edge - 1], planes[edge + last_column + 1] = planes[edge], planes[edge + last_column]
@@ -80,19 +77,19 @@ def _draw(
 @inner_kernel
 def _blocks(
     coefficients: np.ndarray,
-    at: int,
-    apart: int,
-    advance: int,
     steps: np.ndarray,
-    step: int,
-    count: int,
     planes: np.ndarray,
-    to: int,
-    gap: int,
-    width: int,
     stride: int,
+    count: int,
+    source: tuple[int, int, int, int],
+    target: tuple[int, int, int],
 ) -> None:
-    """Turns `count` pairs of blocks into samples. A pair's blocks are `apart` and their samples `gap` apart."""
+    """Turns `count` pairs of blocks into samples.
+
+    `source` and `target` each give the first block's place, the way to its partner, and the way to the next pair.
+    `source` ends with the place of their quantization tables.
+    """
+    (at, apart, advance, step), (to, gap, width) = source, target
     for _ in range(count):
         instructions.inverse_dct(coefficients, at, at + apart, steps, step, planes, to, gap, stride)
         at, to = at + advance, to + width
