@@ -1,7 +1,6 @@
 """Orbax checkpoints that hold a model and its iterator together, and restore on any number of hosts.
 
-The iterator's state is one JSON file for all hosts. Grain's own handler writes a file per process, which no other
-number of hosts can read.
+The iterator's state is one JSON file for all hosts.
 """
 
 import collections
@@ -13,6 +12,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
+import grain
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -77,6 +77,7 @@ class Checkpoints:
             iterator: It is left alone if the checkpoint is refused.
             strict: Refuse a checkpoint that was made with other data or settings.
         """
+        _check_iterator(iterator)
         if self._latest is None:
             return state
         self._manager.wait_until_finished()
@@ -114,6 +115,7 @@ class Checkpoints:
 
         After a notice of preemption it saves at a step that the hosts agree on, waits, and raises `Preempted`.
         """
+        _check_iterator(iterator)
         step = iterator.step
         if self._behind or step < (self._latest or 0):
             raise ConfigError(
@@ -157,6 +159,14 @@ class Checkpoints:
 
     def _take_notice(self, *_: object) -> None:
         self._notice = True
+
+
+def _check_iterator(iterator: Any) -> None:
+    if isinstance(iterator, grain.IterDataset | grain.DatasetIterator) and not hasattr(iterator, "step"):
+        raise ConfigError(
+            f"Checkpoints takes iter(loader), not a {type(iterator).__name__}. Map the batches in your loop, or save a "
+            "wrapped iterator's get_state() with ocp.args.JsonSave."
+        )
 
 
 @contextlib.contextmanager

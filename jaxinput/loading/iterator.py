@@ -14,11 +14,11 @@ import grain
 import jax
 
 from jaxinput.errors import ConfigError, DataError
-from jaxinput.loading import hosts
-from jaxinput.loading.devices import check_agreement, host_name
+from jaxinput.loading.devices import check_agreement
 from jaxinput.loading.outcomes import Counters
 from jaxinput.loading.plan import Plan
 from jaxinput.loading.prefetch.stream import Stream
+from jaxinput.parallel import hosts
 from jaxinput.transforms.base import Batch
 
 if TYPE_CHECKING:
@@ -187,7 +187,7 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
         stream, loader = self._stream, self.loader
         if stream is None:
             devices = loader.devices
-            stream = Stream(self._builder, devices.rows, devices.send, self._step, loader.options, host_name())
+            stream = Stream(self._builder, devices.rows, devices.send, self._step, loader.options, hosts.host_name())
             self._stream = stream
             stream.start()
             if self._closed:  # By another thread, just now.
@@ -243,6 +243,7 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
             stream.close()
         events, self._events, self._stream, self._unsure = self._events, None, None, False
         if events:
+            hosts.stream_ended()
             events.stopped(step, status)
 
 

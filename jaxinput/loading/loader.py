@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import operator
+import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NoReturn, Self
 
@@ -14,7 +15,7 @@ import numpy as np
 from jaxinput.counters import logger
 from jaxinput.errors import ConfigError
 from jaxinput.fields import Target
-from jaxinput.loading import hosts, originals
+from jaxinput.loading import originals
 from jaxinput.loading.builder import Builder
 from jaxinput.loading.devices import Devices, Shardings, Spec, check_agreement
 from jaxinput.loading.iterator import LoaderIterator
@@ -22,6 +23,7 @@ from jaxinput.loading.options import LoaderOptions
 from jaxinput.loading.outcomes import Counters
 from jaxinput.loading.plan import Plan
 from jaxinput.loading.state import Identity
+from jaxinput.parallel import hosts
 from jaxinput.recipes.base import Mode, Recipe
 from jaxinput.settings import Size
 from jaxinput.transforms.base import Batch, Transform
@@ -136,6 +138,8 @@ class Loader(grain.IterDataset[Batch]):
         return np.sort(self.devices.rows)
 
     def __iter__(self) -> LoaderIterator:
+        if self.devices.several_hosts and _is_iterated_by_grain():
+            _warn_of_wrapping()
         return LoaderIterator(self)
 
     def __len__(self) -> int:
@@ -240,6 +244,21 @@ class Loader(grain.IterDataset[Batch]):
     def _learn(self, step: int) -> None:
         self.builder.learn(step, self.devices.rows)
         self.devices.prepare(self.builder)
+
+
+def _is_iterated_by_grain() -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith("grain.") and ".transformations." in name for name in modules)
+
+
+@functools.cache
+def _warn_of_wrapping() -> None:
+    """Grain's handlers fail on a wrapped iterator before they reach ours, so their error can give no advice."""
+    logger.warning(
+        "A Grain dataset wraps this loader. Grain's and Orbax's handlers restore its iterator only on the same number "
+        'of hosts, and otherwise say "process_0-of-N.json does not exist". For any number, save get_state() with '
+        "ocp.args.JsonSave. Give set_state what ocp.args.JsonRestore reads, or the JSON of any process's file."
+    )
 
 
 def _declares_targets(transforms: Sequence[Transform]) -> bool:

@@ -109,6 +109,8 @@ class Identity:
             plan = dataclasses.replace(plan, offset=offset, padded_epochs=padded)
         if plan.position(step) < 0:
             raise _damaged(f"its offset is {offset} at step {step}")
+        if not changed and len(plan.buckets) == 1:
+            plan = self._after_padding(plan, step, state["position"])
         if changed:
             self._complain(changed, theirs, ours, plan, state, strict=strict)
         if unchecked:
@@ -117,6 +119,19 @@ class Identity:
             how = "in which each epoch is padded" if padded else "in which epochs are not exact for size buckets"
             logger.warning("The run continues in the order in which it began, %s.", how)
         return plan, step
+
+    def _after_padding(self, plan: Plan, step: int, position: int) -> Plan:
+        """A run that ended on a padded step may be continued by a longer one, which has examples in those rows."""
+        skipped = plan.examples_before(step) - position
+        if skipped > 0 and self._options.keep_position:
+            return dataclasses.replace(plan, offset=plan.offset - skipped)
+        if skipped > 0:
+            logger.warning(
+                "The saved run ended on a padded step, so this longer one skips the %d examples that it has in those "
+                "rows. Make the loader with keep_position=True to continue with the next example.",
+                skipped,
+            )
+        return plan
 
     def _comparable_with_version_1(self, theirs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any], bool]:
         """Both fingerprints without what version 1 recorded otherwise, and whether that includes the data."""

@@ -236,3 +236,12 @@ def test_a_version_1_state_is_held_to_the_datas_former_fingerprint(caplog):
     source.fingerprint_v1 = None
     iter(numbers(source)).set_state(other)
     assert "cannot be checked" in caplog.text
+
+
+@pytest.mark.parametrize("keep_position", [False, True])
+def test_a_finished_run_that_is_given_another_epoch_skips_nothing_or_says_so(keep_position, caplog):
+    with iter(numbers(num_epochs=1)) as first, iter(numbers(num_epochs=2, keep_position=keep_position)) as second:
+        list(first)
+        second.set_state(first.get_state())
+        assert len(set(column(second)) - {-1}) == (37 if keep_position else 34)
+    assert ("skips the 3 examples" in caplog.text) != keep_position

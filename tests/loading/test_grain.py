@@ -11,6 +11,7 @@ import pytest
 from orbax.checkpoint import v1
 
 from jaxinput import ConfigError, DataError
+from jaxinput.checkpoints import Checkpoints
 from tests.loading.numbered import Numbers, column, numbers
 from tests.promises import assert_same
 
@@ -83,3 +84,8 @@ def test_length_truth_and_repr():
         "<Loader of 37 records, PlainList, global_batch_size=8, mode='eval', seed=3, num_workers=0, 5 steps>"
     )
     assert np.array_equal(numbers().rows, range(8))
+
+
+def test_checkpoints_refuse_a_wrapped_iterator_before_training_begins(tmp_path):
+    with Checkpoints(tmp_path) as checkpoints, pytest.raises(ConfigError, match=r"iter\(loader\).*JsonSave"):
+        checkpoints.restore({}, iter(numbers().map(dict)))

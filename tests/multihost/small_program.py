@@ -13,7 +13,7 @@ from jax.experimental import multihost_utils
 from orbax.checkpoint import v1
 
 import jaxinput
-from jaxinput.loading import hosts
+from jaxinput.parallel import hosts
 
 
 class Records:
@@ -40,6 +40,10 @@ def check(batch, whole):
             np.testing.assert_array_equal(shard.data, whole[key][shard.index])
 
 
+def wrapped():
+    return grain.IterDataset.mix([loader(), loader(seed=1)]).map(dict)
+
+
 def save(folder):
     with iter(loader()) as batches, ocp.CheckpointManager(folder / "v0") as manager:
         for _ in range(3):
@@ -47,6 +51,13 @@ def save(folder):
         manager.save(3, args=ocp.args.Composite(data=grain.checkpoint.CheckpointSave(batches)))
         manager.wait_until_finished()
         v1.save_checkpointables(folder / "v1", {"data": batches})
+    with ocp.CheckpointManager(folder / "wrapped") as manager:
+        batches = iter(wrapped())
+        for _ in range(6):
+            next(batches)
+        state = ocp.args.JsonSave(batches.get_state())
+        manager.save(6, args=ocp.args.Composite(data=grain.checkpoint.CheckpointSave(batches), state=state))
+        batches.close()
 
 
 def resume(folder):
@@ -57,6 +68,11 @@ def resume(folder):
     with iter(loader()) as batches:
         v1.load_checkpointables(folder / "v1", {"data": batches})
         check(next(batches), expected)
+    with ocp.CheckpointManager(folder / "wrapped") as manager:
+        batches = iter(wrapped())
+        batches.set_state(manager.restore(6, args=ocp.args.Composite(state=ocp.args.JsonRestore())).state)
+        check(next(batches), expected)
+        batches.close()
 
 
 def deliver():
@@ -90,7 +106,7 @@ def fail(how):
     for step, batch in enumerate(loader(bad=[45] if how == "record" else [], mode="eval")):
         jax.block_until_ready(batch)
         if step == 2 and jax.process_index() == 1:
-            raise ZeroDivisionError("The program's own.")
+            raise SystemExit(0) if how == "exit" else ZeroDivisionError("The program's own.")
 
 
 if __name__ == "__main__":
@@ -101,7 +117,7 @@ if __name__ == "__main__":
     )
     if how == "record":
         resume(Path(folder))
-    else:
+    elif how == "program":
         save(Path(folder))
         deliver()
         meet_one_error_together()

@@ -37,3 +37,10 @@ def test_a_state_from_two_hosts_continues_on_four_and_one_failure_ends_every_hos
     for code, log in run_hosts(tmp_path, 4, "record"):
         assert code != 0 and "Failing at" in log, log
         assert "host 3 (" in log and "record 45: It is junk." in log, log
+        assert log.count("A Grain dataset wraps this loader") == 1, log
+
+
+def test_a_host_that_exits_early_ends_every_host(tmp_path):
+    for code, log in run_hosts(tmp_path, 2, "exit"):
+        assert code != 0 and "host 1 (" in log and "has failed: It has exited" in log, log
+        assert "wraps this loader" not in log, log

@@ -3,7 +3,6 @@
 import collections
 import hashlib
 import json
-import socket
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,12 +11,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxinput.errors import ConfigError
+from jaxinput.parallel.hosts import host_name
 
 _CELL_BYTES = 96
-
-
-def host_name() -> str:
-    return f"host {jax.process_index()} ({socket.gethostname()})"
 
 
 def gather(mesh: Mesh, mine: np.ndarray) -> np.ndarray:

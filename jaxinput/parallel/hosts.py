@@ -3,6 +3,9 @@
 A host that fails leaves the others waiting in a collective, and itself waits for them as it exits. So it posts the
 cause, for which a thread on each host looks twice a second. Every host logs it, and ends after a few seconds.
 An error that all hosts have met at the same step leaves none waiting, and is the program's to handle.
+
+Python does not tell an exit handler the exit status. So a host that ends without an exception posts how many batches
+it has asked for, and has failed if another asks for more and then stands still.
 """
 
 import atexit
@@ -12,7 +15,9 @@ import hashlib
 import itertools
 import json
 import logging
+import math
 import os
+import socket
 import sys
 import threading
 import time
@@ -25,14 +30,18 @@ from jax.sharding import Mesh
 
 from jaxinput.counters import logger
 from jaxinput.errors import ConfigError
-from jaxinput.loading.devices import host_name
 
-_FAILURES, _STREAMS = "jaxinput/failures/", "jaxinput/streams/"
+_FAILURES, _EXITS, _STREAMS = "jaxinput/failures/", "jaxinput/exits/", "jaxinput/streams/"
 _POLL_SECONDS = 0.5
 _GRACE_SECONDS = 5.0  # For every host to log the cause, and for the failed one to unwind.
+_STANDSTILL_SECONDS = 3.0
 _EXIT_WAIT_SECONDS = 30.0  # For which a host that has finished still listens for the others.
 _DISAGREEMENT_SECONDS = 10.0
 _MAX_MESSAGE = 4000
+
+
+def host_name() -> str:
+    return f"host {jax.process_index()} ({socket.gethostname()})"
 
 
 def _state() -> Any:
@@ -52,44 +61,57 @@ class _Watcher:
         self._first_seen: dict[str, float] = {}
         self._logged: set[str] = set()
         self._posted_exit = False
+        #: How often the main thread has asked for a batch of all hosts, and when it last did, if its stream is open.
+        self.requests, self.requested_at = 0, math.inf
         self._thread = threading.Thread(target=self._watch, name="jaxinput-hosts", daemon=True)
-        self._thread.start()
+        with contextlib.suppress(RuntimeError):  # Some Pythons start no thread at exit. `finish` looks once itself.
+            self._thread.start()
 
     def post(self, occasion: str, hosts: int, error: BaseException) -> None:
         """If that many `hosts` post for one `occasion`, nobody is left waiting."""
         cause = "".join(traceback.format_exception_only(error)).strip()[:_MAX_MESSAGE].replace("\n", "\n  ")
-        with contextlib.suppress(Exception):  # Without the service, JAX ends the job itself.
-            state = _state()
-            value = json.dumps([occasion, hosts, self._name, cause])
-            state.client.key_value_set(f"{_FAILURES}{occasion}-{state.process_id}", value, allow_overwrite=True)
+        _post(_FAILURES + occasion, [occasion, hosts, self._name, cause])
 
     def finish(self) -> None:
         """Listens until the other hosts are exiting too. No call may be under way when JAX shuts the service down."""
-        self._post_uncaught_error()
+        self._post_exit()
         with contextlib.suppress(Exception):
             _state().client.wait_at_barrier("jaxinput-exit", int(1000 * _EXIT_WAIT_SECONDS))
         self._stop.set()
-        self._thread.join(_GRACE_SECONDS)
+        if self._thread.is_alive():
+            self._thread.join(_GRACE_SECONDS)
         if self._look():
             _exit(_POLL_SECONDS)
 
     def _watch(self) -> None:
         while not self._stop.wait(_POLL_SECONDS) and _state():
             if not threading.main_thread().is_alive():  # Python may wait long for other threads before `finish`.
-                self._post_uncaught_error()
+                self._post_exit()
+            elif time.monotonic() - self.requested_at > _STANDSTILL_SECONDS:
+                self._post_early_exits()
             if any(time.monotonic() - since >= _GRACE_SECONDS for since in self._look()):
                 _exit(0)
 
-    def _post_uncaught_error(self) -> None:
-        error = getattr(sys, "last_value", None)
-        if error is not None and not hasattr(sys, "ps1") and not self._posted_exit and (state := _state()):
-            self._posted_exit = True
+    def _post_exit(self) -> None:
+        if self._posted_exit or not (state := _state()):
+            return
+        self._posted_exit, self.requested_at = True, math.inf
+        if (error := getattr(sys, "last_value", None)) is not None and not hasattr(sys, "ps1"):
             self.post("exit", state.num_processes, error)
+        else:
+            _post(_EXITS, [self._name, self.requests])
+
+    def _post_early_exits(self) -> None:
+        with contextlib.suppress(Exception):
+            for name, requests in _posts(_EXITS):
+                if requests < self.requests and not self._first_seen:
+                    cause = "It has exited, and other hosts have gone on to a further batch. See its own log."
+                    _post(_FAILURES + "early", ["early", _state().num_processes, name, cause])
 
     def _look(self) -> list[float]:
         """Logs the failures that leave hosts waiting, and says since when each has been known."""
         try:
-            posts = [json.loads(value) for _, value in _state().client.key_value_dir_get(_FAILURES)]
+            posts = _posts(_FAILURES)
         except Exception:
             return list(self._first_seen.values())
         counts = collections.Counter(occasion for occasion, *_ in posts)
@@ -100,6 +122,16 @@ class _Watcher:
                 logger.error("%s has failed: %s", name, cause)
         self._first_seen = {occasion: self._first_seen.get(occasion, time.monotonic()) for occasion, _, _ in lone}
         return list(self._first_seen.values())
+
+
+def _post(key: str, value: Any) -> None:
+    with contextlib.suppress(Exception):  # Without the service, JAX ends the job itself.
+        state = _state()
+        state.client.key_value_set(f"{key}-{state.process_id}", json.dumps(value), allow_overwrite=True)
+
+
+def _posts(folder: str) -> list[Any]:
+    return [json.loads(value) for _, value in _state().client.key_value_dir_get(folder)]
 
 
 def _exit(delay: float) -> NoReturn:
@@ -129,6 +161,9 @@ def watch() -> _Watcher | None:
 @contextlib.contextmanager
 def failing_together(mesh: Mesh, step: int, unless: Callable[[], bool] = bool) -> Iterator[None]:
     """Ends the job on an error that the other hosts of `mesh` do not meet at this step too."""
+    if _watcher and mesh.size == jax.device_count() and threading.current_thread() is threading.main_thread():
+        _watcher.requests += 1
+        _watcher.requested_at = time.monotonic()
     try:
         yield
     except Exception as error:
@@ -137,26 +172,29 @@ def failing_together(mesh: Mesh, step: int, unless: Callable[[], bool] = bool) -
         raise
 
 
+def stream_ended() -> None:
+    """Standing still is no sign of waiting from now on."""
+    if _watcher:
+        _watcher.requested_at = math.inf
+
+
 @atexit.register
 def _finish() -> None:
     """It runs before JAX's own clean-up, which was registered earlier."""
-    watcher = watch() if hasattr(sys, "last_value") else _watcher
-    if watcher and watcher.pid == os.getpid():
+    if (watcher := watch()) and watcher.pid == os.getpid():
         watcher.finish()
 
 
 def agree_without_devices(mesh: Mesh, facts: Mapping[str, Any]) -> None:
     """`check_agreement` for a thread that must not run a collective. Streams may start in any order."""
-    state, hosts = _state(), _hosts(mesh)
-    if state is None or jax.process_index() not in hosts:
+    hosts = _hosts(mesh)
+    if _state() is None or jax.process_index() not in hosts:
         return
     mine = {name: _digest(value) for name, value in facts.items()}
-    state.client.key_value_set(
-        f"{_STREAMS}{_digest(mine)}-{state.process_id}", json.dumps([jax.process_index(), mine]), allow_overwrite=True
-    )
+    _post(_STREAMS + _digest(mine), [jax.process_index(), mine])
     differing_since = None
     while True:
-        posts = [json.loads(value) for _, value in state.client.key_value_dir_get(_STREAMS)]
+        posts = _posts(_STREAMS)
         missing = hosts - {host for host, theirs in posts if theirs == mine}
         if not missing:
             return
