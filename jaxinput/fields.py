@@ -195,10 +195,16 @@ def _kind(key: str, kind: Any) -> Kind:
         return kind
     name, settings = next(iter(kind.items())) if isinstance(kind, Mapping) and len(kind) == 1 else (kind, None)
     if not isinstance(name, str) or not isinstance(settings, Mapping | None):
-        raise ConfigError(f"The kind of {key!r} is {kind!r}. Give an instance, such as fields.Dense().")
+        raise ConfigError(
+            f"The kind of {key!r} is {kind!r}. Give an instance, such as fields.Dense(). In a config, write `Dense` or "
+            "`{Dense: {fill: 0}}`."
+        )
     for known, make in _BY_NAME.items():
         if known.lower() == name.replace("_", "").lower():
-            return make(**{str(setting): value for setting, value in (settings or {}).items()})
+            try:
+                return make(**{str(setting): value for setting, value in (settings or {}).items()})
+            except ConfigError as error:
+                raise ConfigError(f"The field {key!r}: {error}") from None
     raise unknown_name(f"The field {key!r} has the unknown kind", name, _BY_NAME)
 
 

@@ -11,6 +11,7 @@ from jaxinput.errors import ConfigError
 from jaxinput.fields import STANDARD, Declared, Points
 from jaxinput.source import Source
 from jaxinput.transforms.access import matching
+from jaxinput.transforms.albumentations import Albumentations
 from jaxinput.transforms.anchor_free import LabelCenters, LabelLocations
 from jaxinput.transforms.base import Combine, Transform
 from jaxinput.transforms.blending import Blend
@@ -29,6 +30,7 @@ from jaxinput.transforms.photometric import Repaint
 from jaxinput.transforms.resizes import Squeeze
 from jaxinput.transforms.small_boxes import DropSmallBoxes
 from jaxinput.transforms.user import is_users
+from jaxinput.transforms.values import Normalize
 from jaxinput.transforms.warping import Geometric
 
 _LABELLERS = (Labeller, LabelLocations, LabelCenters, FormatBoxes)
@@ -98,6 +100,12 @@ def _check_place(transform: Transform, earlier: Sequence[Transform]) -> None:
     if isinstance(transform, (*_LABELLERS, PadInstances)):
         for blend in (each for each in earlier if isinstance(each, Blend)):
             raise ConfigError(f"{blend.name!r} blends images, but not their boxes. For a detector, use Mosaic.")
+    if isinstance(transform, Normalize) and np.min(transform.stddev_rgb) > 2:
+        for other in (each for each in earlier if isinstance(each, Albumentations) and each._normalizes):
+            raise ConfigError(
+                f"{transform.name!r} takes pixels in 0..255, but {other.name!r} has normalised them already. Leave "
+                "Normalize and ToFloat out of the Compose."
+            )
     if not isinstance(transform, Geometric | Blend):
         return
     for targets in earlier:

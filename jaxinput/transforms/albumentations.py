@@ -60,6 +60,8 @@ class Albumentations(RandomMap):
             )
         import albumentations
 
+        if isinstance(self.compose, albumentations.ReplayCompose):
+            raise ConfigError("Albumentations cannot run a ReplayCompose. Use Compose: a row's draws always repeat.")
         leaves = list(_leaves(self.compose))
         for leaf in leaves:
             if type(leaf).__name__ in _UNSUPPORTED or isinstance(leaf, albumentations.Transform3D):
@@ -69,6 +71,12 @@ class Albumentations(RandomMap):
     @property
     def is_spatial(self) -> bool:
         return vars(self)["_spatial"]
+
+    @property
+    def _normalizes(self) -> bool:
+        """Whether its pixels are no longer in 0..255."""
+        names = {type(leaf).__name__ for leaf in _leaves(self.compose)}
+        return "Normalize" in names or ("ToFloat" in names and "FromFloat" not in names)
 
     @property
     def is_random(self) -> bool:

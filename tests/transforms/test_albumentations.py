@@ -95,6 +95,10 @@ def test_what_would_be_wrong_is_refused(shapes):
     with pytest.raises(ConfigError, match="cannot come after"):
         recipe = recipes.EfficientDet().insert(t.Albumentations(A.HorizontalFlip()), modes="train")
         jaxinput.Loader(shapes, recipe, global_batch_size=8)
+    with pytest.raises(ConfigError, match="normalised them already"):
+        detector(shapes, A.Compose([A.HorizontalFlip(), A.Normalize()]))
+    with pytest.raises(ConfigError, match="ReplayCompose"):
+        t.Albumentations(A.ReplayCompose([A.HorizontalFlip()]))
     with pytest.raises(ConfigError, match="takes a Compose"):
         t.Albumentations([A.HorizontalFlip()])
     with pytest.raises(ConfigError, match="reflected border"):

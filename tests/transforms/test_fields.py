@@ -272,3 +272,12 @@ def test_boxes_by_frame_neither_stop_a_video_nor_hold_its_points_back(boxes):
     clips = [{"video": np.zeros((2, 40, 60, 3), np.uint8), "label": 0, "boxes": boxes, "classes": [1], "tip": [20, 30]}]
     batch = first(clips, recipes.VideoClips(crop_size=32, fields={"tip": fields.Points()}), mode="eval")
     assert batch["tip"][0].tolist() == [16, 16]
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [({"Dense": {"fill": "n/a"}}, "'heat': Dense: fill="), ({"Dense": None, "fill": 0}, "'heat'.*In a config, write")],
+)
+def test_a_kind_that_a_config_miswrites_is_named(kind, message):
+    with pytest.raises(ConfigError, match=message):
+        small(fields={"heat": kind})
