@@ -14,6 +14,7 @@ from jaxinput.loading.plan import Plan
 from jaxinput.loading.thread_state import READ, Read, ThreadState
 from jaxinput.ops.deferred import Deferred
 from jaxinput.transforms.base import BatchStep, Combine, RandomMap, Transform
+from jaxinput.transforms.fused_crops import FusedCrops
 from jaxinput.transforms.repeatable import ONE_AT_A_TIME, check_repeatable, draws_unseeded, global_generator_calls
 from jaxinput.transforms.user import own_copy
 from jaxinput.transforms.warping import Deterministic
@@ -47,6 +48,7 @@ class Pipeline:
     Attributes:
         skipping: Whether a bad record is replaced.
         group_rows: How many neighbouring rows use the same records.
+        fused: What can stand for all the transforms, if anything.
     """
 
     def __init__(
@@ -74,6 +76,8 @@ class Pipeline:
         self._num_shared = [*alike, False].index(False)
         groups = [each.partner_group or 1 for each, kind in self._transforms if kind is Combine]
         self.group_rows = plan.repeats * math.lcm(*groups)
+        alone = self.group_rows == 1 and not any(bucket_fields)
+        self.fused = FusedCrops.of([each for each, _ in self._transforms]) if alone else None
 
     @property
     def records_per_example(self) -> int:
@@ -112,14 +116,27 @@ class Pipeline:
         `path` tells the draws for an extra record apart.
         """
         if shared is None:
-            results, start = self._read_all(jobs, thread), 0
-        else:
-            results, start = [self._shared(record, row, thread, shared) for record, row in jobs], self._num_shared
+            return self.transformed(self.read_all(jobs, thread), jobs, thread, None, 0, stop, path)
+        results = [self._shared(record, row, thread, shared) for record, row in jobs]
+        return self.transformed(results, jobs, thread, shared, self._num_shared, stop, path)
+
+    def transformed(
+        self,
+        results: list[Any],
+        jobs: Sequence[tuple[int, Row]],
+        thread: ThreadState,
+        shared: Shared | None = None,
+        start: int = 0,
+        stop: int | None = None,
+        path: tuple[object, ...] = (),
+    ) -> list[Example | Exception]:
+        """The rest of `run_all`, for `results` that have passed the transforms before `start`."""
         for number in range(start, len(self._transforms) if stop is None else stop):
             self._transform_all(number, jobs, results, thread, shared, path)
         return results
 
-    def _read_all(self, jobs: Sequence[tuple[int, Row]], thread: ThreadState) -> list[Any]:
+    def read_all(self, jobs: Sequence[tuple[int, Row]], thread: ThreadState) -> list[Any]:
+        """Each record, or its error."""
         thread.enter(READ)
         results: list[Any] = []
         for record, row in jobs:
@@ -153,7 +170,7 @@ class Pipeline:
                 elif kind is None:
                     results[at] = transform.map(example)
                 else:
-                    rng = seeds.borrowed(plan.seed, plan.position(row.step, row.row), *path, name)
+                    rng = seeds.generator(plan.seed, plan.position(row.step, row.row), *path, name)
                     results[at] = transform.random_map(example, rng)
             except Exception as error:
                 results[at] = located(error, locate(self.source, record), name)

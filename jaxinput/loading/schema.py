@@ -94,7 +94,7 @@ class Schema:
     def write(self, example: Example, out: Mapping[str, np.ndarray], row: int) -> None:
         for name, value in self._values(example):
             shape, dtype, _ = self.fields[name]
-            if getattr(value, "dtype", None) is not dtype or value.shape != shape:
+            if getattr(value, "dtype", None) != dtype or value.shape != shape:
                 value = self._conformed(name, value)
             if type(value) is np.ndarray or not isinstance(value, Deferred):
                 out[name][row] = value

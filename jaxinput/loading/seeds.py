@@ -1,15 +1,13 @@
 """Every random draw's origin: a hash of the seed, the position and a name. Saved iterators depend on each bit."""
 
 import hashlib
-import struct
-import threading
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.random.bit_generator import ISpawnableSeedSequence
 
-_WORDS = struct.Struct("<4Q")
-_MULTIPLIER, _MASK = 0x2360ED051FC65DA44385DF649FCCF645, 2**128 - 1  # PCG64's.
+from jaxinput.ops.shuffling import pcg_uniform
 
 
 def key(*labels: object) -> int:
@@ -22,15 +20,11 @@ def generator(*labels: object) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64(_Labels(labels)))  # type: ignore[arg-type]
 
 
-def borrowed(*labels: object) -> np.random.Generator:
-    """Gives the numbers of `generator` at a fraction of its cost, until this thread's next call."""
-    origin, bits, rng, state, inner = _spare.parts
-    origin._labels, origin._spawned = labels, 0
-    a, b, c, d = _WORDS.unpack(_digest(labels, _WORDS.size))
-    inner["inc"] = step = (c << 65 | d << 1 | 1) & _MASK
-    inner["state"] = (((a << 64 | b) + step) * _MULTIPLIER + step) & _MASK
-    bits.state = state
-    return rng
+def uniform(seed: int, positions: Iterable[int], name: str, count: int) -> np.ndarray:
+    """`generator(seed, position, name).random(count)` for each position, at a fraction of the cost."""
+    label, shake = name.encode(errors="replace"), hashlib.shake_128
+    digests = b"".join([shake(b"%d\0%d\0%b" % (seed, position, label)).digest(32) for position in positions])
+    return pcg_uniform(np.frombuffer(digests, np.uint64).reshape(-1, 4), count)
 
 
 def _digest(labels: tuple[object, ...], size: int) -> bytes:
@@ -50,14 +44,3 @@ class _Labels(ISpawnableSeedSequence):
     def spawn(self, n_children: int) -> list[Any]:
         first, self._spawned = self._spawned, self._spawned + n_children
         return [_Labels((*self._labels, "spawn", child)) for child in range(first, self._spawned)]
-
-
-class _Spare(threading.local):
-    def __init__(self) -> None:
-        origin = _Labels(())
-        bits: Any = np.random.PCG64(origin)  # type: ignore[arg-type]
-        state = bits.state
-        self.parts = origin, bits, np.random.Generator(bits), state, state["state"]
-
-
-_spare = _Spare()

@@ -1,4 +1,4 @@
-"""Stateless permutations and schedules. Saved iterators depend on every bit of these: the tests pin them."""
+"""Stateless permutations, schedules and draws. Saved iterators depend on every bit of these: the tests pin them."""
 
 import numpy as np
 
@@ -6,6 +6,7 @@ from jaxinput.ops.jit import small_kernel
 
 _BLOCKS_PER_PART = 4
 _ROUNDS = 12
+_Wide = tuple[np.uint64, np.uint64]  # The high and the low half of 128 bits.
 
 
 @small_kernel
@@ -95,3 +96,33 @@ def draw_all(
         k, turn = schedule(turns[n], bounds, parts[n], num_parts)
         places[n] = starts[k] + draw(turn, parts[n], num_parts, starts[k + 1] - starts[k], mix(key, k))
     return places
+
+
+@small_kernel
+def pcg_uniform(seeds: np.ndarray, count: int) -> np.ndarray:
+    """For each four uint64 words of `seeds`, the first `count` numbers of NumPy's `Generator(PCG64).random`."""
+    u64, numbers = np.uint64, np.empty((len(seeds), count))
+    for n in range(len(seeds)):
+        step = seeds[n, 2] << u64(1) | seeds[n, 3] >> u64(63), seeds[n, 3] << u64(1) | u64(1)
+        state = _pcg_next(_sum((seeds[n, 0], seeds[n, 1]), step), step)
+        for k in range(count):
+            state = _pcg_next(state, step)
+            bits, turn = state[0] ^ state[1], state[0] >> u64(58)
+            numbers[n, k] = ((bits >> turn | bits << (u64(64) - turn & u64(63))) >> u64(11)) * 2.0**-53
+    return numbers
+
+
+@small_kernel
+def _pcg_next(state: _Wide, step: _Wide) -> _Wide:
+    u64, (high, low) = np.uint64, state
+    upper, lower, half, mask = u64(0x2360ED051FC65DA4), u64(0x4385DF649FCCF645), u64(32), u64(0xFFFFFFFF)
+    middle = (low >> half) * (lower & mask) + ((low & mask) * (lower & mask) >> half)
+    other = (low & mask) * (lower >> half) + (middle & mask)
+    carried = (low >> half) * (lower >> half) + (middle >> half) + (other >> half)
+    return _sum((high * lower + low * upper + carried, low * lower), step)
+
+
+@small_kernel
+def _sum(a: _Wide, b: _Wide) -> _Wide:
+    low = a[1] + b[1]
+    return a[0] + b[0] + np.uint64(low < b[1]), low

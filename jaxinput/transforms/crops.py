@@ -12,6 +12,7 @@ from jaxinput.example import Example
 from jaxinput.ops import boxes as box_ops
 from jaxinput.ops import iou_crop
 from jaxinput.ops import warp_parts as parts
+from jaxinput.ops.crop_windows import NUM_DRAWS, random_windows
 from jaxinput.ops.label_maps import largest_share, strided
 from jaxinput.ops.picture import Size as Shape
 from jaxinput.ops.warp import Warp
@@ -90,20 +91,10 @@ class RandomResizedCrop(_ResizedCrop):
         check_range(self, "area_range", "aspect_range")
 
     def warp(self, size: Shape, example: Example, rng: np.random.Generator) -> Warp:
-        corner, window = self._window(*size, rng)
-        return Warp(size, (parts.Crop(size, corner, window, window), *self._cut(window, self.output_size).parts))
-
-    def _window(self, height: int, width: int, rng: np.random.Generator) -> tuple[Shape, Shape]:
-        (least, most), (narrowest, widest) = self.area_range, self.aspect_range
-        down, across, *draws = rng.random(2 + 2 * _TRIES).tolist()
-        for share, shape in zip(draws[::2], draws[1::2], strict=True):
-            area = height * width * (least + share * (most - least))
-            aspect = narrowest * (widest / narrowest) ** shape
-            rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
-            if 0 < rows <= height and 0 < columns <= width:
-                return (int(down * (height - rows + 1)), int(across * (width - columns + 1))), (rows, columns)
-        rows, columns = min(max(round(width / narrowest), 1), height), min(max(round(height * widest), 1), width)
-        return ((height - rows) // 2, (width - columns) // 2), (rows, columns)
+        draws = rng.random(NUM_DRAWS)[None]
+        top, left, *sides = random_windows(np.array([size]), draws, self.area_range, self.aspect_range)[0].tolist()
+        window = sides[0], sides[1]
+        return Warp(size, (parts.Crop(size, (top, left), window, window), *self._cut(window, self.output_size).parts))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

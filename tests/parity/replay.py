@@ -55,5 +55,5 @@ def replay(example, recipe, mode, draws):
         return Pinned(draws[labels[-1]]) if labels[-1] in draws else real(*labels)
 
     loader = jaxinput.Loader([example], recipe, global_batch_size=1, mode=mode, sharding=one_device())
-    with mock.patch.multiple(seeds, generator=generator, borrowed=generator):
+    with mock.patch.object(seeds, "generator", generator):
         return {key: value[0] for key, value in loader.batch_at(0, local=True).items()}
