@@ -214,7 +214,10 @@ class Pipeline:
                 return transform.map(example)
             if kind is RandomMap:
                 return transform.random_map(example, seeds.generator(*labels, *trial))
-            extra = functools.partial(self._extra, row, thread, shared, number, (*path, transform.name))
+            own_path, partners = (*path, transform.name), []
+            if transform.partner_group and not row.attempt:  # A row that has failed may have done so for its group.
+                partners = self.plan.partners(row.step, row.row, row.neighbour, transform.partner_group, *own_path)
+            extra = functools.partial(self._extra, row, partners, thread, shared, number, own_path)
             return transform.combine(example, seeds.generator(*labels, *trial), extra)
 
         if transform.name not in self._side_by_side:
@@ -245,12 +248,19 @@ class Pipeline:
         return example
 
     def _extra(
-        self, row: Row, thread: ThreadState, shared: Shared | None, stop: int, path: tuple[object, ...], number: int
+        self,
+        row: Row,
+        partners: Sequence[tuple[int, int]],
+        thread: ThreadState,
+        shared: Shared | None,
+        stop: int,
+        path: tuple[object, ...],
+        number: int,
     ) -> Example:
-        own, stage, size = thread.record, thread.stage, self._transforms[stop][0].partner_group
+        own, stage = thread.record, thread.stage
         try:
-            if size and not row.attempt:  # A row that has failed may have done so for its group.
-                record, neighbour = self.plan.partner(row.step, row.row, row.neighbour, size, number, *path)
+            if partners:
+                record, neighbour = partners[number % len(partners)]
                 try:
                     return self.run(record, row._replace(neighbour=neighbour), thread, shared, stop, (*path, number))
                 except DataError:  # Its own row reports it, and the others keep their records.

@@ -155,19 +155,18 @@ class Plan:
         records = self._records_at(group, draws, parts)
         return records if count >= self.batch_size else np.where(ranks < count, records, PADDING)
 
-    def partner(self, step: int, row: int, neighbour: int, size: int, number: int, *labels: object) -> tuple[int, int]:
-        """The `number`-th partner of the record that is `neighbour` draws after the row's own, and its like distance.
+    def partners(self, step: int, row: int, neighbour: int, size: int, *labels: object) -> list[tuple[int, int]]:
+        """The partners of the record that is `neighbour` draws after the row's own, each with its own such distance.
 
         Each part's draws form groups of `size`, whatever the batch size, so a group may reach into another step. The
         partners are the group's other members, in an order that the position and the `labels` choose.
         """
         group, start, _ = self._span(step)
         _, parts, draws = self._draws(start, np.array([row]))
-        own = (int(draws[0]) + neighbour) % size
-        order = np.uint64(seeds.key(self.seed, self.position(step, row), *labels, "partners"))
-        place = shuffling.permute(number % (size - 1), size - 1, order)
-        neighbour += place + (place >= own) - own
-        return int(self._records_at(group, draws + neighbour, parts)[0]), neighbour
+        own, order = draws.item(), np.uint64(seeds.key(self.seed, self.position(step, row), *labels, "partners"))
+        others = shuffling.others_in_group(own + neighbour, size, order)
+        records = self._records_at(group, others, parts.repeat(size - 1))
+        return [(record, draw - own) for record, draw in zip(records.tolist(), others.tolist(), strict=True)]
 
     def other(self, step: int, row: int, *labels: object, any_bucket: bool = False) -> int:
         """A further record for a row, chosen by its position and `labels`, as likely as the plan's own choice."""

@@ -49,3 +49,38 @@ def areas(boxes: np.ndarray) -> np.ndarray:
     for n in range(len(boxes)):
         result[n] = (boxes[n, 2] - boxes[n, 0]) * (boxes[n, 3] - boxes[n, 1])
     return result
+
+
+@small_kernel
+def at_edge(boxes: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Which float64 boxes come within a pixel of the image's edge."""
+    result = np.empty(len(boxes), np.bool_)
+    for n in range(len(boxes)):
+        result[n] = boxes[n, 0] <= 1 or boxes[n, 1] <= 1 or boxes[n, 2] + 1 >= height or boxes[n, 3] + 1 >= width
+    return result
+
+
+@small_kernel
+def thick(boxes: np.ndarray, min_side: float, max_aspect: float) -> np.ndarray:
+    """Which float64 boxes have no side under `min_side`, and none more than `max_aspect` times the other."""
+    result = np.empty(len(boxes), np.bool_)
+    for n in range(len(boxes)):
+        height, width = boxes[n, 2] - boxes[n, 0], boxes[n, 3] - boxes[n, 1]
+        result[n] = height >= max(min_side, width / max_aspect) and width >= max(min_side, height / max_aspect)
+    return result
+
+
+@small_kernel
+def moved_areas(matrix: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+    """The float32 areas of the bounds of the boxes' corners, once a [3, 3] matrix has moved those."""
+    result = np.empty(len(boxes), np.float32)
+    for n in range(len(boxes)):
+        top, left, bottom, right = np.inf, np.inf, -np.inf, -np.inf
+        for corner in range(4):
+            y, x = boxes[n, corner // 2 * 2], boxes[n, corner % 2 * 2 + 1]
+            depth = max(y * matrix[2, 0] + x * matrix[2, 1] + matrix[2, 2], 1e-12)
+            down = (y * matrix[0, 0] + x * matrix[0, 1] + matrix[0, 2]) / depth
+            across = (y * matrix[1, 0] + x * matrix[1, 1] + matrix[1, 2]) / depth
+            top, left, bottom, right = min(top, down), min(left, across), max(bottom, down), max(right, across)
+        result[n] = (bottom - top) * (right - left)
+    return result

@@ -1,84 +1,116 @@
 """Images side by side on a plain canvas. Seen through a scale and a shift, each is drawn straight from its source."""
 
+import math
 from collections.abc import Sequence
+from typing import Any, Self
 
 import numpy as np
 
+from jaxinput.ops import hsv
 from jaxinput.ops.compositing import Tile, Tiles
-from jaxinput.ops.image import DeferredImage
+from jaxinput.ops.image import PLAIN, DeferredImage
 from jaxinput.ops.picture import Size, fill_outside
-from jaxinput.ops.render import Taps, render
 from jaxinput.ops.sampling import Axis
 
 _NOTHING = (slice(0, 0), slice(0, 0))
+_UINT8, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
 
 
 class Collage(Tiles):
-    """Tiles that do not overlap, with the colour `fill` between them."""
+    """Tiles that do not overlap, with the colour `fill` between them.
+
+    Attributes:
+        plain: Whether every tile shows uint8 pixels as they are, or scaled bilinearly.
+    """
 
     def __init__(self, tiles: Sequence[Tile], size: Size, fill: tuple[float, ...]) -> None:
         super().__init__(tiles, size)
         self.fill = fill
+        self.plain = all(
+            type(image) is DeferredImage
+            and image.stored_as_bytes
+            and not image.projection
+            and image.rows.is_bilinear
+            and image.columns.is_bilinear
+            for image, _, _ in tiles
+        )
 
     def write(self, out: np.ndarray) -> None:
-        _paint(out, np.array(self.fill))
+        colour = np.array(self.fill)
+        fill_outside(out, _NOTHING, np.rint(colour).clip(0, 255) if out.dtype == _UINT8 else colour)
         super().write(out)
 
 
 class CollageImage(DeferredImage):
-    """An image whose stored pixels are a `Collage`, which is written out only if it is turned or filtered."""
+    """An image whose stored pixels are a `Collage`, which is written out only if it is turned or filtered.
+
+    Otherwise its pixels are rounded to whole levels, and can take a change of colour in the same pass.
+    """
+
+    _change: hsv.Change | None = None
+
+    def with_hsv(self, change: hsv.Change) -> Self | None:
+        """The image in other colours, its padding aside, if that takes no pass of its own."""
+        return self._changed(_change=change) if self._change is None and self._only_scaled else None
+
+    def resized(self, *args: Any, **kwargs: Any) -> Any:
+        return DeferredImage.resized(self._flattened() if self._change else self, *args, **kwargs)
 
     def draw(self, out: np.ndarray, top: int, left: int) -> None:
         if not self._only_scaled:
             return super().draw(out, top, left)
+        if self.extent == self.size and (out.dtype == _FLOAT32 or (out.dtype == _UINT8 and not self.normalized)):
+            return self._draw_tiles(out, top, left)
+        levels = np.asarray(self.unpadded()._changed(tone=PLAIN, dtype=_UINT8))
+        self.showing(levels)._changed(size=self.size, origin=self.origin).draw(out, top, left)
+
+    def _draw_tiles(self, out: np.ndarray, top: int, left: int) -> None:
         assert self.projection is not None and isinstance(self.pixels, Collage)
         matrix, bounds, _, fill = self.projection.shown(self.rows, self.columns)
-        _paint(out[top : top + self.size[0], left : left + self.size[1]], np.array(fill) * self.tone[0] + self.tone[1])
-        # Where each row and each column of the output lies on the collage.
-        places = [(matrix[axis, axis] * np.arange(self.size[axis]) + matrix[axis, 2]) / matrix[2, 2] for axis in (0, 1)]
-        for image, *corner in self.pixels.tiles:
-            rows, columns = (
-                np.flatnonzero((at >= max(start - 0.5, low)) & (at < min(start + side - 0.5, high)))
-                for at, start, side, low, high in zip(places, corner, image.size, bounds[:2], bounds[2:], strict=True)
-            )
-            if len(rows) and len(columns):
-                pixels, reduction = image._stored()
-                down = _taps(image.rows, places[0][rows] - corner[0], reduction)
-                across = _taps(image.columns, places[1][columns] - corner[1], reduction)
-                region = top + int(rows[0]), left + int(columns[0]), len(rows), len(columns)
-                render(pixels, down, across, self.tone, out, region, stream=out.dtype != np.uint8)
+        (down, _, y), (_, across, x), _ = (matrix / matrix[2, 2]).tolist()
+        tiles = []
+        for image, tile_top, tile_left in self.pixels.tiles:
+            rows = _showing(down, y, self.size[0], tile_top, image.size[0], bounds[0::2])
+            columns = _showing(across, x, self.size[1], tile_left, image.size[1], bounds[1::2])
+            if rows and columns:
+                stored: tuple[Any, int] = image._stored()
+                pixels, reduction = stored
+                vertical = _line(image.rows, down, y + down * rows.start - tile_top, len(rows), reduction)
+                horizontal = _line(
+                    image.columns, across, x + across * columns.start - tile_left, len(columns), reduction
+                )
+                if not isinstance(pixels, np.ndarray):
+                    pixels = pixels.region(vertical[2], horizontal[2], vertical[3] + 1, horizontal[3] + 1)
+                tiles.append(
+                    (pixels, vertical, horizontal, (top + rows.start, left + columns.start, len(rows), len(columns)))
+                )
+        hsv.draw_scaled(tiles, fill, self._change or hsv.Change(), self.tone, out, (top, left, *self.size))
 
     @property
     def _only_scaled(self) -> bool:
         collage, projection = self.pixels, self.projection
-        if not isinstance(collage, Collage) or projection is None or self.extent != self.size:
+        if not isinstance(collage, Collage) or projection is None:
             return False
-        upright = not projection.matrix[[0, 1, 2, 2], [1, 0, 0, 1]].any()
-        plain = all(
-            type(image) is DeferredImage
-            and not image.projection
-            and image.rows.is_bilinear
-            and image.columns.is_bilinear
-            for image, _, _ in collage.tiles
-        )
-        return upright and plain and projection.method == "bilinear" and projection.fill == collage.fill
+        (_, a, _), (b, _, _), (c, d, _) = projection.matrix.tolist()
+        upright = not (a or b or c or d)
+        return upright and collage.plain and projection.method == "bilinear" and projection.fill == collage.fill
 
     def _stored(self) -> tuple[np.ndarray, int]:
         return np.asarray(self.pixels), 1
 
 
-def _paint(canvas: np.ndarray, colour: np.ndarray) -> None:
-    fill_outside(canvas, _NOTHING, np.rint(colour).clip(0, 255) if canvas.dtype == np.uint8 else colour)
+def _showing(step: float, start: float, count: int, corner: int, side: int, bounds: Sequence[float]) -> range:
+    """Which of `count` samples, at `step * n + start` of the collage, fall on a tile and within the `bounds`."""
+    low, high = max(corner - 0.5, bounds[0]), min(corner + side - 0.5, bounds[1])
+    first, stop = (low - start) / step, (high - start) / step
+    first, stop = (math.ceil(first), math.ceil(stop)) if step > 0 else (math.floor(stop) + 1, math.floor(first) + 1)
+    return range(max(first, 0), min(stop, count))
 
 
-def _taps(axis: Axis, places: np.ndarray, reduction: int) -> Taps:
-    """Bilinear taps at `places`, which count the samples that `axis` shows."""
-    step, start = axis.positions()
+def _line(axis: Axis, step: float, start: float, count: int, reduction: int) -> hsv.Line:
+    """Where `count` samples at `step * n + start` of what `axis` shows are stored, and which ones they read."""
+    ratio, origin = axis.positions()
+    step, start = step * ratio / reduction, (start * ratio + origin + 0.5) / reduction - 0.5
     first, last = sorted((axis.source[0] // reduction, axis.source[-1] // reduction))
-    stored = ((step * places + start + 0.5) / reduction - 0.5).clip(first, last)
-    index, weight = np.empty((len(places), 2), np.uint32), np.empty((len(places), 2), np.float32)
-    index[:, 0] = stored
-    index[:, 1] = np.minimum(index[:, 0] + 1, last)
-    weight[:, 1] = stored - index[:, 0]
-    weight[:, 0] = 1 - weight[:, 1]
-    return index, weight
+    low, high = sorted((math.floor(start), math.floor(start + step * (count - 1))))
+    return step, start, min(max(low, first), last), max(min(high + 1, last), first)

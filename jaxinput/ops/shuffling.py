@@ -39,6 +39,16 @@ def permute(index: int, size: int, key: np.uint64) -> int:
 
 
 @small_kernel
+def others_in_group(index: int, size: int, key: np.uint64) -> np.ndarray:
+    """The other numbers with the same `index // size`, in the order that `key` chooses."""
+    others = np.empty(size - 1, np.int64)
+    for n in range(size - 1):
+        other = index // size * size + permute(n, size - 1, key)
+        others[n] = other + (other >= index)
+    return others
+
+
+@small_kernel
 def schedule(turn: int, bounds: np.ndarray, part: int, num_parts: int) -> tuple[int, int]:
     """Which list takes `turn`, and how many turns that list has had before.
 

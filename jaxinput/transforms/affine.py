@@ -7,18 +7,18 @@ from typing import Annotated, Literal
 import msgspec
 import numpy as np
 
-from jaxinput.example import Example, select_instances
-from jaxinput.ops.boxes import areas
+from jaxinput.example import Example, select_instances, with_instance_field
+from jaxinput.ops.boxes import areas, moved_areas
 from jaxinput.ops.picture import Size as Shape
 from jaxinput.ops.projection import product
-from jaxinput.ops.warp import Warp, move_boxes
-from jaxinput.ops.warp_parts import corner_bounds
+from jaxinput.ops.warp import Warp
 from jaxinput.settings import Colour, Probability, Size, check_range, height_width
 from jaxinput.transforms.access import boxes_of, image_of
 from jaxinput.transforms.warping import Geometric, warped
 
 Scale = Annotated[float, msgspec.Meta(ge=0.001, le=1000)]
 Degrees = Annotated[float, msgspec.Meta(ge=0, le=180)]
+_WHOLE = "_whole_areas"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,11 +64,11 @@ class RandomAffine(Geometric):
     def random_map(self, example: Example, rng: np.random.Generator) -> Example:
         if not (self.min_visibility and "boxes" in example and "image" in example):
             return super().random_map(example, rng)
-        warp, before = self.warp(image_of(example).size, example, rng), boxes_of(example)
-        shown, rows = move_boxes(warp, before)
-        rows = np.arange(len(before)) if rows is None else rows
-        visible = areas(shown) >= self.min_visibility * areas(corner_bounds(warp.matrix, before[rows]))
-        return warped(select_instances({**example, "boxes": before}, rows[visible]), warp)
+        warp = self.warp(image_of(example).size, example, rng)
+        whole = moved_areas(warp.parts[0].matrix(), boxes_of(example))
+        result = warped(with_instance_field(example, _WHOLE, whole), warp)
+        visible = areas(result["boxes"]) >= self.min_visibility * result.pop(_WHOLE)
+        return result if np.count_nonzero(visible) == len(visible) else select_instances(result, visible.nonzero()[0])
 
     def warp(self, size: Shape, example: Example, rng: np.random.Generator) -> Warp:
         zoom, turn, *pairs = (2 * rng.random(8) - 1).tolist()

@@ -7,8 +7,9 @@ import numpy as np
 
 from jaxinput.example import Example
 from jaxinput.ops.clipped_jitter import clipped_jitter
+from jaxinput.ops.collage import CollageImage
 from jaxinput.ops.compositing import retoned, untoned
-from jaxinput.ops.hsv import change_hsv
+from jaxinput.ops.hsv import Change, change_hsv
 from jaxinput.settings import Probability
 from jaxinput.transforms.base import RandomMap
 from jaxinput.transforms.colour_jitter import HueShift, _unnormalised
@@ -36,9 +37,11 @@ class RandomHSV(RandomMap):
 
     def random_map(self, example: Example, rng: np.random.Generator) -> Example:
         image, (a, b, c) = _unnormalised(example, self.name), (2 * rng.random(3) - 1).tolist()
+        change = Change(a * self.hue, 1 + b * self.saturation, 1 + c * self.value)
+        if isinstance(image, CollageImage) and (changed := image.with_hsv(change)) is not None:
+            return {**example, "image": changed}
         (plain,), tone = untoned([image])
-        pixels = np.asarray(plain.astype(np.uint8))
-        pixels = change_hsv(pixels, a * self.hue, 1 + b * self.saturation, 1 + c * self.value)
+        pixels = change_hsv(np.asarray(plain.astype(np.uint8)), *change)
         return {**example, "image": retoned(pixels, tone, [plain], image)}
 
 

@@ -9,7 +9,9 @@ from jaxinput.example import Example, instance_keys, noted, require
 from jaxinput.fields import Kind, Points, Target
 from jaxinput.ops import boxes as box_ops
 from jaxinput.ops import warp_parts
+from jaxinput.ops.compositing import Patch
 from jaxinput.ops.image import DeferredImage
+from jaxinput.ops.masks import DeferredMasks
 from jaxinput.ops.warp import Warp
 from jaxinput.source import Source
 from jaxinput.transforms.access import image_of
@@ -22,12 +24,21 @@ MIN_SIDE = 2.0
 
 
 def unpadded(example: Example, image: DeferredImage) -> Example:
-    """The example without its padding, showing `image`, which has none."""
-    padded = image_of(example)
+    """The example without its padding, showing `image`, which has none. As a part, it needs no way back."""
+    padded, example = image_of(example), noted(example, warps=())
     if padded.extent == padded.size:
         return {**example, "image": image}
     unpad = warp_parts.Unpad(padded.size, padded.origin, padded.extent, padded.size)
     return warped(example, Warp(padded.size, (unpad,)), moved=image)
+
+
+def with_patches(example: Example) -> Example:
+    """The example with its `masks` as a list of patches, which `joined` takes."""
+    if "masks" not in example:
+        return example
+    masks = DeferredMasks.of(example["masks"], image_of(example).size)
+    inside = masks.unpadded()
+    return {**example, "masks": [Patch(inside[row], *masks.origin) for row in np.arange(len(masks))[:, None]]}
 
 
 def joinable(transform: Transform, example: Example, *, image_points: bool) -> tuple[Example, list[str]]:

@@ -7,18 +7,20 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxinput.errors import ConfigError
-from jaxinput.example import Example, select_instances
+from jaxinput.example import Example, select_instances, with_instance_field
 from jaxinput.ops import boxes as box_ops
 from jaxinput.ops import warp_parts as parts
-from jaxinput.ops.compositing import Patch, PatchedMasks, Tile, Tiles, retoned, tiled_map, untoned
+from jaxinput.ops.compositing import PatchedMasks, Tile, Tiles, retoned, tiled_map, untoned
 from jaxinput.ops.image import DeferredImage
 from jaxinput.ops.picture import Size
-from jaxinput.ops.warp import Warp, move_boxes
+from jaxinput.ops.warp import Warp
 from jaxinput.settings import Positive, Probability, check_range
 from jaxinput.transforms.access import boxes_of, image_of
 from jaxinput.transforms.base import Combine
-from jaxinput.transforms.joining import MIN_SIDE, check_before_targets, joinable, joined, unpadded
+from jaxinput.transforms.joining import MIN_SIDE, check_before_targets, joinable, joined, unpadded, with_patches
 from jaxinput.transforms.warping import warped
+
+_WHOLE = "_whole_areas"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -86,18 +88,17 @@ class Mosaic(Combine):
         scale = max(_between(self.scale_range, draws[0]), height / old[0], width / old[1])
         new = max(math.floor(old[0] * scale), height), max(math.floor(old[1] * scale), width)
         y, x = int(draws[1] * (new[0] - height + 1)), int(draws[2] * (new[1] - width + 1))
-        warp = Warp(old, (parts.Zoom(old, new, "half_pixel"),)).crop(y, x, height, width)
-
-        boxes, rows = move_boxes(warp, before)
-        rows = np.arange(len(before)) if rows is None else rows
+        window = height, width
+        moves = (
+            parts.Zoom(old, new, "half_pixel"),
+            parts.Crop(new, (y, x), window, window),
+            parts.Pad(window, canvas, (top, left), None),
+        )
+        tile = warped(with_instance_field(example, _WHOLE, _whole_areas(example, before, image)), Warp(old, moves))
+        boxes = tile["boxes"]
         shown = box_ops.areas(boxes) * (old[0] * old[1] / (new[0] * new[1]))
-        visible = shown >= self.min_visibility * _whole_areas(example, before, image)[rows]
-        rows = rows[visible & ((boxes[:, 2:] - boxes[:, :2]).min(axis=1) >= MIN_SIDE)]
-        tile = warped(select_instances({**example, "boxes": before}, rows), warp.pad(canvas, top, left))
-        if "masks" in tile:
-            masks = tile["masks"].unpadded()
-            tile["masks"] = [Patch(masks[row], top, left) for row in np.arange(len(masks))[:, None]]
-        return tile
+        kept = (shown >= self.min_visibility * tile[_WHOLE]) & box_ops.thick(boxes, MIN_SIDE, np.inf)
+        return with_patches(tile if np.count_nonzero(kept) == len(kept) else select_instances(tile, kept.nonzero()[0]))
 
 
 def _whole_areas(example: Example, boxes: np.ndarray, image: DeferredImage) -> np.ndarray:
@@ -108,7 +109,7 @@ def _whole_areas(example: Example, boxes: np.ndarray, image: DeferredImage) -> n
     zoom = math.prod(
         axis.size / (len(axis.source) * (axis.window[1] - axis.window[0])) for axis in (image.rows, image.columns)
     )
-    at_edge = (boxes[:, :2] <= 1).any(axis=1) | (boxes[:, 2:] + 1 >= image.size).any(axis=1)
+    at_edge = box_ops.at_edge(boxes, *image.size)
     return np.where(at_edge, np.fmax(areas, np.asarray(example["areas"]) * zoom), areas)
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 
 from jaxinput.example import Example, select_instances
+from jaxinput.ops.boxes import thick
 from jaxinput.settings import Positive
 from jaxinput.transforms.access import boxes_of
 from jaxinput.transforms.base import Map
@@ -24,7 +25,5 @@ class DropSmallBoxes(Map):
     max_aspect: Positive | None = None
 
     def map(self, example: Example) -> Example:
-        boxes = boxes_of(example)
-        short, long = np.sort(boxes[:, 2:] - boxes[:, :2], axis=1).T
-        kept = short >= np.maximum(self.min_side, long / (self.max_aspect or np.inf))
-        return example if kept.all() else select_instances(example, np.flatnonzero(kept))
+        kept = thick(boxes_of(example), self.min_side, self.max_aspect or np.inf)
+        return example if np.count_nonzero(kept) == len(kept) else select_instances(example, kept.nonzero()[0])

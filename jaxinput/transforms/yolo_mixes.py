@@ -10,15 +10,15 @@ import numpy as np
 from jaxinput.errors import ConfigError
 from jaxinput.example import Example
 from jaxinput.ops.collage import Collage, CollageImage
-from jaxinput.ops.compositing import Patch, PatchedMasks, Tile, retoned, untoned
+from jaxinput.ops.compositing import PatchedMasks, Tile, retoned, untoned
 from jaxinput.ops.image import DeferredImage
 from jaxinput.ops.maps import DeferredMap
-from jaxinput.ops.masks import DeferredMasks
 from jaxinput.ops.warp import Warp
+from jaxinput.ops.warp_parts import Crop, Pad
 from jaxinput.settings import Colour, Probability, Size, check_range, height_width
 from jaxinput.transforms.access import image_of
 from jaxinput.transforms.base import Combine
-from jaxinput.transforms.joining import check_before_targets, joinable, joined, unpadded
+from jaxinput.transforms.joining import check_before_targets, joinable, joined, unpadded, with_patches
 from jaxinput.transforms.warping import is_kept, warped
 
 
@@ -58,17 +58,24 @@ class YoloMosaic(Combine):
         if chance >= self.probability:
             return example
         examples, canvas = [example, *map(extra, range(3))], height_width(self.image_size)
-        centre = (np.interp(draws, (0, 1), self.center_range) * canvas).astype(int).clip(1, np.subtract(canvas, 1))
+        (low, high), parts = self.center_range, []
+        y, x = (
+            min(max(int((low + draw * (high - low)) * side), 1), side - 1)
+            for draw, side in zip(draws, canvas, strict=True)
+        )
         images, tone = untoned([image_of(each) for each in examples])
-        parts = []
         for number, (each, image) in enumerate(zip(examples, images, strict=True)):
-            start = np.subtract(centre, np.multiply(image.size, (number < 2, number % 2 == 0)))
-            corner, stop = start.clip(0), np.minimum(start + image.size, canvas)
-            warp = Warp(image.size).crop(*(corner - start), *(stop - corner)).pad(canvas, *corner)
-            parts.append(_with_patches(warped(unpadded(each, image), warp)))
+            height, width = size = image.size
+            top, left = y - height * (number < 2), x - width * (number % 2 == 0)
+            corner = max(top, 0), max(left, 0)
+            window = min(top + height, canvas[0]) - corner[0], min(left + width, canvas[1]) - corner[1]
+            crop = Crop(size, (corner[0] - top, corner[1] - left), window, window)
+            parts.append(
+                with_patches(warped(unpadded(each, image), Warp(size, (crop, Pad(window, canvas, corner, None)))))
+            )
         result = joined(self, example, parts, maps, _side_by_side)
         tiles = [Tile(part["image"].unpadded(), *part["image"].origin) for part in parts]
-        collage = Collage(tiles, canvas, tuple(np.broadcast_to(self.fill, 3).tolist()))
+        collage = Collage(tiles, canvas, self.fill if isinstance(self.fill, tuple) else (self.fill,) * 3)
         dtype = collage.dtype if (own := image_of(example).dtype) == np.uint8 else own
         from_bytes = all(image.from_bytes for image in images)
         result["image"] = CollageImage(collage)._changed(tone=tone, dtype=dtype, from_bytes=from_bytes)  # type: ignore[arg-type]
@@ -110,7 +117,7 @@ class BoxMixUp(Combine):
             raise ConfigError(
                 f"{self.name!r} blends images of one size, not {own.size} and {other.size}. Put it later."
             )
-        result = joined(self, example, [_with_patches(each) for each in examples], (), _side_by_side)
+        result = joined(self, example, [with_patches(each) for each in examples], (), _side_by_side)
         result["image"] = _blended(own, other, weight)
         if "masks" in result:
             result["masks"] = PatchedMasks(result["masks"], own.size)
@@ -126,13 +133,6 @@ def _blended(own: DeferredImage, other: DeferredImage, weight: np.float32) -> De
     if own.from_bytes and other.from_bytes:
         pixels = np.rint(pixels, out=pixels).clip(0, 255, out=pixels).astype(np.uint8)
     return retoned(pixels, tone, images, own._changed(origin=(0, 0)))
-
-
-def _with_patches(example: Example) -> Example:
-    if "masks" not in example:
-        return example
-    masks = DeferredMasks.of(example["masks"], image_of(example).size)
-    return {**example, "masks": [Patch(masks.unpadded()[row], *masks.origin) for row in np.arange(len(masks))[:, None]]}
 
 
 def _side_by_side(tiles: Sequence[DeferredMap]) -> np.ndarray:

@@ -97,6 +97,32 @@ def test_a_mosaic_is_drawn_the_same_with_and_without_its_canvas(shapes, monkeypa
     assert 0 < np.abs(loader.batch_at(0, local=True)["images"] - direct).mean() < 1.5
 
 
+@pytest.mark.parametrize(
+    ("later", "dtype"),
+    [
+        ([], "float32"),
+        ([t.RandomFlip(vertical=True, probability=1), t.RandomCrop(image_size=(37, 50))], "bfloat16"),
+        ([t.Pad(image_size=80, fill=(9, 0, 200))], "float32"),
+        ([t.Squeeze(image_size=40), t.RandomHSV()], "float32"),
+    ],
+    ids=["plain", "cut", "padded", "again"],
+)
+def test_hsv_in_the_mosaics_own_pass_equals_hsv_after_it(shapes, later, dtype, monkeypatch):
+    recipe = recipes.Detection(image_size=64, mean_rgb=0, stddev_rgb=1, dtype=dtype)
+    recipe = recipe.replace("hsv", t.RandomHSV(hue=0.5, saturation=0.3, value=0.3))
+    recipe = recipe.replace("mosaic", t.YoloMosaic(image_size=128, fill=(200, 90, 10)))
+    view = t.RandomAffine(image_size=64, fit=False, scale_range=(0.3, 1.5), fill=(200, 90, 10))
+    recipe = recipe.replace("resize", view, modes="train")
+    for step in later:
+        recipe = recipe.insert(step, before="normalize", modes="train")
+    loader = Loader(shapes, recipe, global_batch_size=8)
+    fused = loader.batch_at(0, local=True)["images"].astype(np.float32)
+    monkeypatch.setattr(CollageImage, "with_hsv", lambda image, change: None)
+    apart = np.abs(loader.batch_at(0, local=True)["images"].astype(np.float32) - fused)
+    assert 0 < apart.mean() < 0.5
+    assert apart.max() <= 4  # One rounding less.
+
+
 def test_mixup_keeps_the_instances_of_both_and_stops_with_the_mosaic():
     data = [
         {"image": np.full((64, 64, 3), 200 * n, "u1"), "boxes": [[24, 24, 40, 40]], "classes": [n + 1]} for n in (0, 1)
