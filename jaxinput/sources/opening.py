@@ -11,7 +11,7 @@ from jaxinput.counters import logger
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.source import Source
 from jaxinput.sources import archives, formats, paths
-from jaxinput.sources.discovery import leftovers, shards, signatures, splits
+from jaxinput.sources.discovery import class_lists, leftovers, shards, signatures, splits
 from jaxinput.sources.discovery.listing import ANY_DEPTH, NEAR, Listing, PathLike, by_folder, spread
 from jaxinput.sources.formats.tfds import reader as tfds
 from jaxinput.sources.indexing import index_store, snapshot
@@ -127,6 +127,7 @@ def _open(listing: Listing, name: str | None, options: Mapping[str, Any]) -> Sou
     source = as_source(_call(formats.get(name).open, name, options, listing))
     for kind, message in source.notes.items():
         listing.note(kind, message)
+    class_lists.note_alike(listing, source.class_names.values())
     splits.offer_counterparts(listing)
     source.file_usage = leftovers.account(listing)
     source.notes, source.file_stamps = listing.notes, f"{listing.stamps:08x}"

@@ -95,6 +95,12 @@ def test_csv_dialects_and_a_data_frame(tmp_path):
         assert (source[0]["classes"].tolist(), len(source[1]["boxes"]), source[1]["image"]) == ([2, 1], 0, picture())
 
 
+def test_values_that_may_be_misread_are_reported(tmp_path):
+    rows = 'filename,class,xmin,ymin,xmax,ymax\na.jpg,cup,1,2,"1,030",4\na.jpg,Cup,1,2,3,4\n'
+    notes = open_source(write(tmp_path, {"a.csv": rows, "a.jpg": picture()})).notes
+    assert notes.keys() == {"decimal_commas", "alike_classes"} and "'Cup' and 'cup'" in notes["alike_classes"]
+
+
 def test_cvats_grouped_polygons_are_one_object_and_its_tracks_are_refused(tmp_path):
     parts = ((1, 1), (11, 1), (21, 0), (31, 0))
     polygons = "".join(f'<polygon label="cup" points="{x},1;{x + 8},1;{x},9" group_id="{n}"/>' for x, n in parts)

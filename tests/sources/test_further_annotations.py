@@ -287,3 +287,17 @@ def test_any_list_of_classes_is_read_or_refused(content):
     except DataError:
         return
     assert set(listed.colours.values()) <= listed.names.keys()
+
+
+@pytest.mark.parametrize(
+    ("table", "names"),
+    [
+        ('sep=,\n"name","r","g","b",note\n"sky, clear",0,0,0,x\n,,,\nsea,1,1,1,\n', ["sky, clear", "sea"]),
+        ("Idx,Ratio,Train,Val,Stuff,Name\n0,0.1,9,9,1,sky\n1,0.2,9,9,0,sea\n", ["sky", "sea"]),
+        ("name,r,g,b\nsky,0,0,0\nsea,n/a,1,1\n", []),
+    ],
+)
+def test_tables_of_classes_as_spreadsheets_save_them(tmp_path, table, names):
+    files = {"images/a.jpg": picture(), "masks/a.png": encode(np.eye(20, 40, dtype=np.uint8), "PNG")}
+    source = open_source(write(tmp_path, {**files, "class_dict.csv": table}))
+    assert (list(source.class_names.values()), "unread_class_list" in source.notes) == (names, not names)

@@ -90,7 +90,8 @@ def test_class_folders_lists_and_conversions(tmp_path):
         ("a.mp4 3\na.mp4 -1\na.mp4 10", [3, -1, 10]),
         ('path,label,\n,,\na.mp4,"sit, then go",\na.mp4 , run ,,', [1, 0]),
         ("a.mp4,run,train\na.mp4,run", "'a.mp4,run,train' is not"),
-        ("a.mp4 0 25\na.mp4 1", "'a.mp4 0 25' is not"),
+        ("tag;size;video\nwalk;9;a.mp4\nrun;9;a.mp4", [1, 0]),
+        ("a.mp4 0 25\na.mp4 1", "'a.mp4,0 25' is not"),
         ("a.mp 0\na.mp4 1", "'a.mp 0' is not"),
     ],
 )

@@ -1,6 +1,7 @@
 """Where a dataset's list of classes comes from: a file beside it, the training split, or its folders."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from jaxinput.errors import DataError
@@ -124,6 +125,16 @@ def of_folders(
 def ordered(names: Collection[str]) -> list[str]:
     """Sorted as text, or as numbers if all are numbers."""
     return sorted(sorted(names), key=int if all(name.isdecimal() and len(name) < 100 for name in names) else str)
+
+
+def note_alike(listing: Listing, names: Iterable[str]) -> None:
+    """Warns of classes that are probably one, typed in two ways. Single letters differ by their case."""
+    first: dict[str, str] = {}
+    for name in names:
+        key = unicodedata.normalize("NFKC", name).casefold().strip(". \0")
+        if len(key) > 2 and first.setdefault(key, name) != name:
+            advice = "If they are one, correct the labels or merge them with source.map_classes."
+            return listing.note("alike_classes", f"{first[key]!r} and {name!r} are read as two classes. {advice}")
 
 
 def _is_named_as_one(entry: Entry) -> bool:

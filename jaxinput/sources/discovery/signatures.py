@@ -167,7 +167,7 @@ def reason_for(listing: Listing, file: Entry) -> Reason:
         return _SPLIT_LIST
     if signature := signature_of(listing, file):
         return signature.reason
-    if suffix in (".xml", ".json") and not file.size:
+    if suffix in (".xml", ".json", ".jsonl", ".csv") and not file.size:
         return _EMPTY
     if paths.suffix(paths.stem(file.path)) in (".txt", ".xml", ".json") or not suffix:
         head = text.decode(listing.head(file))

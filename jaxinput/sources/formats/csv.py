@@ -18,6 +18,7 @@ from jaxinput.sources.storage import Entry
 _MAX_BYTES = 4 << 30
 _NOT_LABELS = re.compile("submission|prediction|result", re.IGNORECASE)
 _ROWS_AT_ONCE = 1 << 16
+_THOUSANDS = re.compile(r"[1-9]\d?,\d{3}")
 _MASK_NAME = re.compile(r"\w+_[mg]\w+_[0-9a-f]{8}\.png")
 _MASKS = Reason("unread_masks", "Open Images' masks", "To train on them, export the dataset as COCO JSON.")
 
@@ -60,7 +61,7 @@ def open(
 
         folder = paths.parent(own.path)
         return index_store.load(
-            "csv-2", build, storage=listing.storage, root=folder, files=[own], settings=listing.encoding
+            "csv-3", build, storage=listing.storage, root=folder, files=[own], settings=listing.encoding
         )
 
     def of_all_splits() -> Iterable[classes.CategoryId]:
@@ -103,6 +104,7 @@ def parse(rows: Iterable[tuple[int, Sequence[str]]], where: str) -> shapes_table
     is_sized = not {"right", "bottom"} <= places.keys()
     roles = ("left", "top", *(("box_width", "box_height") if is_sized else ("right", "bottom")))
     numbers: dict[str, int] = {}
+    grouped: set[bool] = set()
     objects: list[tuple[int, list[float], str, bool]] = []
 
     def flush() -> None:
@@ -123,6 +125,7 @@ def parse(rows: Iterable[tuple[int, Sequence[str]]], where: str) -> shapes_table
                     raise DataError("It has more cells than the first line.")
                 if any(cells[role] for role in roles) or cells.get("class"):
                     box = [text.number(cells[role]) for role in roles]
+                    grouped.update(bool(_THOUSANDS.fullmatch(cells[role])) for role in roles if "," in cells[role])
                     if cells.get("class") == "":
                         raise DataError("The box has no class.")
                     objects.append(
@@ -147,6 +150,8 @@ def parse(rows: Iterable[tuple[int, Sequence[str]]], where: str) -> shapes_table
         records.notes["other_keys"] = f"Columns are not read: {unread}."
     elif unread:
         records.notes["unread_fields"] = f"All boxes are of one class. If one of {unread} holds classes, name it class."
+    if grouped == {True}:
+        records.notes["decimal_commas"] = "Numbers such as 1,250 are read as 1.25. If that is wrong, remove the commas."
     if not in_fractions:
         records.notes.update(table.box_format_notes(columns, "xywh" if is_sized else "xyxy"))
     return columns, {**metadata, "in_fractions": in_fractions}

@@ -60,6 +60,8 @@ def parse(content: str) -> per_image.Annotation:
         stored = json.loads(content.rstrip("\x1a"))
         for item in stored["shapes"]:
             name, kind, group = str(item["label"]), str(item.get("shape_type") or "polygon"), item.get("group_id")
+            if item["label"] in (None, ""):
+                raise DataError("A shape has no label. Give it one, or remove it.")
             if name in _NO_OBJECTS or (shape := _shape(name, kind, item["points"])) is None:
                 unread.add(name if name in _NO_OBJECTS else kind[:40])
             else:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jaxinput.errors import DataError
 from jaxinput.ops.map_codecs import IGNORED, pack_colour
-from jaxinput.sources.discovery import text
+from jaxinput.sources.discovery import delimited, text
 from jaxinput.sources.discovery.listing import Listing
 
 _LIST_NAME = re.compile(
@@ -14,9 +14,9 @@ _LIST_NAME = re.compile(
 )
 _SEPARATOR = r"\s*[,;:\s]\s*"
 _COLOUR = _SEPARATOR.join([r"(\d{1,3})"] * 3)
-_NAME_THEN_COLOUR = re.compile(rf"([^,;:\t]{{1,200}}?){_SEPARATOR}{_COLOUR}(?::.*)?")
+_NAME_THEN_COLOUR = re.compile(rf"([^:\t]{{1,200}}?){_SEPARATOR}{_COLOUR}(?:[:\t].*)?")
 _COLOUR_THEN_NAME = re.compile(rf"{_COLOUR}{_SEPARATOR}(\D.{{0,200}})")
-_NUMBER_THEN_NAME = re.compile(r"(\d{1,5})(?:\t[\d.]+\t\d+\t\d+\t|\s*[,;:\s]\s*)(\D.{0,400})")
+_NUMBER_THEN_NAME = re.compile(r"(\d{1,5})(?:\t[\d.]+(?:\t\d+){2,3}\t|\s*[,;:\s]\s*)(\D.{0,400})")
 _MAX_BYTES = 1 << 20
 
 CITYSCAPES_NAMES = dict(
@@ -74,10 +74,20 @@ def class_list(listing: Listing, folders: Iterable[str]) -> ClassList | None:
     for folder in dict.fromkeys(folders):
         for entry in listing.listdir(folder):
             if not entry.is_dir and entry.size <= _MAX_BYTES and _LIST_NAME.fullmatch(entry.name):
+                content = listing.read_text(entry.path)
+                if entry.name.lower().endswith(".csv"):
+                    content = "\n".join("\t".join(row) for _, row in delimited.rows(content, entry.path))
                 try:
-                    return parse(listing.read_text(entry.path))
+                    listed = parse(content)
                 except DataError as error:
                     raise error.at(entry.path) from None
+                if listed.colours or "\t" not in next(iter(listed.names.values()), ""):
+                    return listed
+                listing.note(
+                    "unread_class_list",
+                    f"{listing.relative(entry.path)} is not read. Each line but a header must be a name, a number and "
+                    "a name, or a name and a colour.",
+                )
     return None
 
 

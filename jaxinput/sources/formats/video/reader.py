@@ -1,7 +1,6 @@
 """Video files in class folders, or in a list whose lines are a path and perhaps a label."""
 
 import functools
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,19 +21,15 @@ from jaxinput.sources.discovery import (
     image_files,
     named_images,
     splits,
-    text,
     unread,
 )
 from jaxinput.sources.discovery.listing import Listing, PathLike, some
-from jaxinput.sources.formats.video import containers
+from jaxinput.sources.formats import shapes_table
+from jaxinput.sources.formats.video import containers, lists
 from jaxinput.sources.indexing import index_file, index_store
 from jaxinput.sources.indexing.index_file import Index
 from jaxinput.sources.ranged_file import ranged_file
 from jaxinput.sources.storage import Entry, Storage
-
-_SUFFIXES = (".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi")
-_LINE = re.compile(rf'"?(.{{1,1000}}?(?:{"|".join(map(re.escape, _SUFFIXES))}))"?(?:[\s,;]+"?(.*?)"?)?', re.IGNORECASE)
-_SEVERAL = re.compile(r"[,;\t]|^[\d.]+\s[\d.\s]+$")
 
 
 class Videos(Source):
@@ -84,9 +79,9 @@ class Videos(Source):
 
 def recognises(listing: Listing) -> bool:
     """Not for a folder of pictures with a stray video among them."""
-    if not listing.folder and any(_is_list(listing, file) for file in listing.entries[:1]):
+    if not listing.folder and any(lists.is_list(listing, file) for file in listing.entries[:1]):
         return True
-    return len(listing.with_suffix(*_SUFFIXES)) > image_files.count_named(listing)
+    return len(listing.with_suffix(*lists.SUFFIXES)) > image_files.count_named(listing)
 
 
 def open(
@@ -97,20 +92,18 @@ def open(
     class_names: classes.ClassNames | None = None,
 ) -> Source:
     stored_video.require_av()
-    lists = [file for file in listing.files(1)[:256] if _is_list(listing, file)]
+    described = [file for file in listing.files(1)[:256] if lists.is_list(listing, file)]
     declared: dict[classes.CategoryId, str]
-    if lists and (not listing.folder or any(label for _, label in _lines(listing.peek_text(lists[0].path)))):
-        file = splits.one_file(listing, lists, split)
-        names, labels = zip(*_lines(listing.read_text(file.path), file.path), strict=True)
+    if described and (not listing.folder or lists.labels_in(listing, described[0].path)):
+        file = splits.one_file(listing, described, split)
+        names, labels, columns = lists.parse(listing.read_text(file.path), file.path)
+        if columns:
+            listing.note("unread_fields", f"Columns are not read: {some(columns)}. That of the classes is named label.")
         files, root = named_images.find(listing, [names], file.path, videos), paths.parent(file.path)
-        every = [each for other in lists for _, each in _lines(listing.peek_text(other.path))]
-        every += [
-            each
-            for path in splits.counterparts(listing, file.path).values()
-            for _, each in _lines(listing.peek_text(path))
-        ]
-        is_numbered = all(each.isdecimal() for each in every if each)
-        declared = {} if is_numbered else {name: name for name in class_lists.ordered(set(every) - {""})}
+        others = shapes_table.other_tables(listing, file, described)
+        every = {*labels, *(each for other in others for each in lists.labels_in(listing, other.path))} - {""}
+        is_numbered = all(each.isdecimal() for each in every)
+        declared = {} if is_numbered else {name: name for name in class_lists.ordered(every)}
         keys = [classes.category_id(label) if is_numbered else label for label in labels]
     else:
         found = class_folders.find(listing, split, _members, ())
@@ -119,7 +112,7 @@ def open(
         keys = [class_folders.class_of(paths.relative(file.path, root)) for file in files]
         declared = class_folders.declared(listing, found, training_first=True) if any(keys) else {}
     if not files:
-        raise DataError(f"This holds no videos ({', '.join(_SUFFIXES)}).", listing.name)
+        raise DataError(f"This holds no videos ({', '.join(lists.SUFFIXES)}).", listing.name)
     listing.claim(file for file in files if file.size >= 0)
     storage = listing.storage
     index = index_store.load("video-1", lambda: _build(storage, files, root), storage=storage, root=root, listed=files)
@@ -144,27 +137,7 @@ def open(
 
 
 def _members(files: Sequence[Entry]) -> list[Entry]:
-    return [file for file in files if not file.is_dir and paths.suffix(file.path) in _SUFFIXES]
-
-
-def _is_list(listing: Listing, file: Entry) -> bool:
-    is_text = not file.is_dir and paths.suffix(file.path) in (".txt", ".csv", ".lst", ".list")
-    return is_text and any(map(_LINE.fullmatch, text.lines(text.decode(listing.head(file)))[:3]))
-
-
-def _lines(content: str, where: str | None = None) -> list[tuple[str, str]]:
-    """Names and labels. The first line may be a header. With `where`, any other that does not fit is an error."""
-    found = []
-    for number, line in enumerate(filter(None, (line.rstrip(",; \t") for line in text.lines(content)))):
-        match = _LINE.fullmatch(line) if len(line) < 2000 and "\0" not in line else None
-        label = ((match and match[2]) or "").strip()
-        if match and not _SEVERAL.search(label if '"' in label or line[-1] != '"' else ""):
-            found.append((match[1].strip().replace("\\", "/"), "" if label == "-1" else label))
-        elif where and (number or re.search(r"[\d/.]", line)):
-            raise DataError(f"The line {line!r:.80} is not a video's path and one label. Correct it.", where)
-    if where and not found:
-        raise DataError("The list names no video.", where)
-    return found
+    return [file for file in files if not file.is_dir and paths.suffix(file.path) in lists.SUFFIXES]
 
 
 def _file(storage: Storage, path: str, size: int) -> Any:

@@ -157,9 +157,9 @@ class WebDataset(Source):
                 "file; for the images without labels, pass format='webdataset'.",
                 listing.name,
             )
-        if images < len(self) - len(damage):
+        if images < (samples := np.count_nonzero(np.diff(self._index["starts"]))):  # A damaged tar may stand as one.
             listing.note(
-                "missing_images", f"Samples have no image ({len(self) - images:,}). `jaxinput check` lists them."
+                "missing_images", f"Samples have no image ({samples - images:,}). `jaxinput check` lists them."
             )
         if images > len(self):
             listing.note(
@@ -167,7 +167,7 @@ class WebDataset(Source):
                 "Samples have several images. The JPEG, or else the first, is `image`, and the others keep their "
                 "extensions. A label map is read from a member such as 0001.mask.png.",
             )
-        if self._has_labels and (lacking := len(self) - np.count_nonzero(self._members_of("label"))) > len(damage):
+        if self._has_labels and (lacking := samples - np.count_nonzero(self._members_of("label"))) > len(damage):
             listing.note("missing_labels", f"Samples have no .cls member, and so the label -1 ({lacking:,}).")
 
     def _members_of(self, key: str) -> np.ndarray:
