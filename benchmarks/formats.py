@@ -4,12 +4,13 @@ python benchmarks/formats.py rates FOLDER_OF_JPEGS     (needs pyarrow, datasets 
 python benchmarks/formats.py scale                     (needs av)
 """
 
+import contextlib
 import io
 import itertools
 import multiprocessing
 import os
 import pickle
-import statistics
+import random
 import sys
 import tarfile
 import tempfile
@@ -22,8 +23,12 @@ import numpy as np
 from PIL import Image
 
 os.environ.update(HF_DATASETS_OFFLINE="1", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ.update(HF_DATASETS_DISABLE_PROGRESS_BARS="1")
 
-BATCH, SECONDS, ROUNDS = 64, 2.0, 3
+BATCH, SECONDS, ROUNDS, COPIES = 32, 2.0, 5, 2
+#: More batches than a loader holds ready when a round starts.
+PREFETCHED = 12
+PEERS = ("webdataset", "datasets")
 CORES = len(os.sched_getaffinity(0))
 
 
@@ -31,16 +36,6 @@ def timed(function: Callable[[], Any]) -> tuple[float, Any]:
     start = time.perf_counter()
     result = function()
     return time.perf_counter() - start, result
-
-
-def rate(batches: Iterator[Any]) -> float:
-    for _ in range(8):  # What was prefetched does not count.
-        next(batches)
-    start, count = time.perf_counter(), 0
-    while time.perf_counter() - start < SECONDS:
-        next(batches)
-        count += BATCH
-    return count / (time.perf_counter() - start)
 
 
 def write_tar(path: Path, members: Any) -> None:
@@ -51,63 +46,130 @@ def write_tar(path: Path, members: Any) -> None:
             archive.addfile(info, io.BytesIO(data))
 
 
-def peer_batches(name: str, folder: Path) -> Iterator[np.ndarray]:
-    """The peer's shuffled reading, with Pillow for what `Classification` does: crop, resize, flip and normalise."""
+def peer_samples(name: str, folder: Path, worker: int) -> Iterator[tuple[Image.Image, int]]:
+    """The peer's shuffled reading of one worker's share, with its usual decoder, Pillow."""
     if name == "webdataset":
         import webdataset
 
-        samples = webdataset.WebDataset(str(folder / "a.tar"), shardshuffle=False).repeat().shuffle(256)
-        images = (Image.open(io.BytesIO(sample["jpg"])) for sample in samples)
-    else:
-        import datasets
+        samples = webdataset.WebDataset(str(folder / f"a-{worker}.tar"), shardshuffle=False).repeat().shuffle(256)
+        return ((Image.open(io.BytesIO(sample["jpg"])), int(sample["cls"])) for sample in samples)
+    import datasets
 
-        table = datasets.Dataset.from_parquet(str(folder / "own.parquet"), cache_dir=str(folder / "datasets"))
-        images = (row["image"] for seed in itertools.count() for row in table.shuffle(seed, keep_in_memory=True))
-    rng, out = np.random.default_rng(0), np.empty((BATCH, 224, 224, 3), np.float32)
+    table = datasets.Dataset.from_parquet(str(folder / "own.parquet"), cache_dir=str(folder / f"datasets{worker}"))
+    share = table.shard(CORES, worker)
+    epochs = (share.shuffle(seed, keep_in_memory=True) for seed in itertools.count())
+    return ((row["image"], row["label"]) for epoch in epochs for row in epoch)
+
+
+def peer_batches(name: str, folder: Path, worker: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The work of `Classification`: a random crop, an antialiased resize, a flip, and normalised float32 pixels."""
+    samples, rng = peer_samples(name, folder, worker), random.Random(worker)
+    images, labels = np.empty((BATCH, 224, 224 * 3), np.float32), np.empty(BATCH, np.int32)
+    scales, means = (np.tile(np.float32(each), 224) for each in ((1 / 58.4, 1 / 57.1, 1 / 57.4), (2.12, 2.04, 1.8)))
     while True:
-        for row, image in zip(out, images, strict=False):
-            size = np.array(image.size) * np.sqrt(rng.uniform(0.08, 1))
-            corner = rng.random(2) * (image.size - size)
-            pixels = np.asarray(image.resize((224, 224), Image.Resampling.BILINEAR, (*corner, *(corner + size))))
-            np.multiply(pixels[:, :: rng.choice([1, -1])], np.float32(1 / 58), out=row)
-            row -= 2
-        yield out
+        for row, (image, label) in zip(range(BATCH), samples, strict=False):
+            image = image if image.mode == "RGB" else image.convert("RGB")
+            pixels = image.resize((224, 224), Image.Resampling.BILINEAR, random_crop(*image.size, rng))
+            pixels = pixels.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if rng.random() < 0.5 else pixels
+            np.multiply(np.asarray(pixels).reshape(224, -1), scales, out=images[row])
+            images[row] -= means
+            labels[row] = label
+        yield images, labels
 
 
-def peer_rate(name: str, folder: Path, barrier: Any) -> float:
-    next(batches := peer_batches(name, folder))
-    barrier.wait()
-    return rate(batches)
+def random_crop(width: int, height: int, rng: random.Random) -> tuple[int, int, int, int]:
+    """As torchvision's RandomResizedCrop draws it."""
+    for _ in range(10):
+        area, ratio = width * height * rng.uniform(0.08, 1), (4 / 3) ** rng.uniform(-1, 1)
+        across, down = round((area * ratio) ** 0.5), round((area / ratio) ** 0.5)
+        if 0 < across <= width and 0 < down <= height:
+            left, top = rng.randint(0, width - across), rng.randint(0, height - down)
+            return left, top, left + across, top + down
+    return 0, 0, width, height
 
 
-def rates(folder: Path, pictures: Path) -> None:
+def serve_peer(name: str, folder: Path, worker: int, connection: Any) -> None:
+    """Answers each number of seconds with the images a second."""
+    batches = peer_batches(name, folder, worker)
+    while seconds := connection.recv():
+        next(batches)
+        start, count = time.perf_counter(), 0
+        while time.perf_counter() - start < seconds:
+            count += len(next(batches)[1])
+        connection.send(count / (time.perf_counter() - start))
+
+
+def peer_timer(name: str, folder: Path, stack: contextlib.ExitStack) -> Callable[[float], float]:
+    """One process a core. Their batches are neither gathered nor placed on a device, which favours the peer."""
+    context, connections = multiprocessing.get_context("spawn"), []
+    for worker in range(CORES):
+        ours, theirs = context.Pipe()
+        context.Process(target=serve_peer, args=(name, folder, worker, theirs), daemon=True).start()
+        stack.callback(ours.send, 0)
+        connections.append(ours)
+
+    def timer(seconds: float) -> float:
+        for connection in connections:
+            connection.send(seconds)
+        return sum(connection.recv() for connection in connections)
+
+    return timer
+
+
+def own_timer(path: Path, stack: contextlib.ExitStack) -> Callable[[float], float]:
+    """Through to ready `jax.Array`s, with workers that stay from round to round."""
+    import cases
+    import jax
+
+    import jaxinput
+    from jaxinput.measuring.rates import loader_rate
+
+    loader = jaxinput.Loader(jaxinput.open_source(path), jaxinput.recipes.Classification(), global_batch_size=BATCH)
+    batches = stack.enter_context(iter(loader))
+
+    def timer(seconds: float) -> float:
+        for _ in range(PREFETCHED):
+            jax.block_until_ready(next(batches))
+        rate = loader_rate(batches, seconds)
+        cases.wait_until_idle()
+        return rate
+
+    return timer
+
+
+def write_forms(folder: Path, pictures: Path) -> None:
     import datasets
     import pyarrow.parquet
 
-    import jaxinput
     from jaxinput.sources.formats.records import tf_example, tfrecord
 
-    files = [file.read_bytes() for file in sorted(pictures.glob("*.jpg"))]
+    files = [file.read_bytes() for file in sorted(pictures.glob("*.jpg"))] * COPIES
     rows = [{"image": data, "label": number % 10} for number, data in enumerate(files)]
     (folder / "a.tfrecord").write_bytes(b"".join(tfrecord.framed(tf_example.serialise_example(row)) for row in rows))
-    members = (((f"{n}.jpg", row["image"]), (f"{n}.cls", b"%d" % row["label"])) for n, row in enumerate(rows))
-    write_tar(folder / "a.tar", itertools.chain(*members))
+    members = [((f"{n}.jpg", row["image"]), (f"{n}.cls", b"%d" % row["label"])) for n, row in enumerate(rows)]
+    for worker in range(CORES):
+        write_tar(folder / f"a-{worker}.tar", itertools.chain(*members[worker::CORES]))
     table = datasets.Dataset.from_list(rows).cast_column("image", datasets.Image())
     table.to_parquet(folder / "own.parquet", batch_size=100)
     pyarrow.parquet.write_table(table.data.table, folder / "snappy.parquet", compression="snappy", row_group_size=100)
 
-    results: dict[str, list[float]] = {}
-    for _, name in itertools.product(range(ROUNDS), ("a.tfrecord", "a.tar", "own.parquet", "snappy.parquet")):
-        source = jaxinput.open_source(folder / name)
-        with iter(jaxinput.Loader(source, jaxinput.recipes.Classification(), global_batch_size=BATCH)) as batches:
-            results.setdefault(name, []).append(rate(batches))
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, context.Pool(CORES) as pool:
-        for name in ("webdataset", "datasets"):  # One process a core, whose batches need not even be gathered.
-            results[name] = [sum(pool.starmap(peer_rate, [(name, folder, manager.Barrier(CORES))] * CORES, 1))]
-    for name, own in results.items():
-        ratio = statistics.median(own) / statistics.median(results["a.tfrecord"])
-        print(f"{name:15} {statistics.median(own):6.0f} images/s  {ratio:.2f} of TFRecord  {np.round(own)}")
+
+def rates(folder: Path, pictures: Path) -> None:
+    write_forms(folder, pictures)
+    own = {"TFRecord": "a.tfrecord", "tar": "a-*.tar", "Parquet": "own.parquet", "Snappy Parquet": "snappy.parquet"}
+    with contextlib.ExitStack() as stack:
+        timers = {name: peer_timer(name, folder, stack) for name in PEERS}
+        timers |= {name: own_timer(folder / file, stack) for name, file in own.items()}
+        for timer in timers.values():
+            timer(0.5)
+        order, results = list(timers), {name: np.zeros(ROUNDS) for name in timers}
+        for number in range(ROUNDS):
+            for name in order[:: -1 if number % 2 else 1]:
+                results[name][number] = timers[name](SECONDS)
+    print(f"Medians of {ROUNDS} interleaved rounds on {CORES} cores. A ratio is the median of each round's.")
+    for name, found in results.items():
+        ratios = (f"{np.median(found / results[other]):.2f} x {other}" for other in ("TFRecord", *PEERS))
+        print(f"{name:15}{np.median(found):6.0f} images/s  {'  '.join(ratios)}  {found.round()}")
 
 
 def scale(folder: Path) -> None:
