@@ -6,11 +6,6 @@ import socket
 import pytest
 
 
-def pytest_addoption(parser):
-    text = "compile each loader of the manual for all topologies and axis types, and not for one pair in turn"
-    parser.addoption("--every-topology", action="store_true", help=text)
-
-
 @pytest.fixture(scope="session", autouse=True)
 def compiler(tmp_path_factory):
     """Off a TPU, libtpu would ask the cloud's metadata server where it is. So it is never loaded with a network."""

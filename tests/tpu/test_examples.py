@@ -49,10 +49,9 @@ def compile_on(mesh, options, *, own_program):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=name)
-def test_every_example_of_the_manual(page, drawn, tmp_path, monkeypatch, pytestconfig):  # noqa: F811
-    pairs = 24 if page.name == "README.md" or pytestconfig.getoption("--every-topology") else 1
+def test_every_example_of_the_manual_on_every_topology(page, drawn, tmp_path, monkeypatch):  # noqa: F811
     for first, options in enumerate(loaders_of(page, drawn, tmp_path, monkeypatch), PAGES.index(page)):
-        for number in range(first, first + pairs):
+        for number in range(first, first + 24):
             compile_on(mesh_of(*in_turn(number)), options, own_program=number == first)
 
 
