@@ -7,7 +7,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 import jaxinput
 from jaxinput import recipes
 from tests.test_presets import data_for
-from tests.tpu.compiling import ONE_HOST, collectives, compile_step, gathered, large_orders, mesh_of
+from tests.tpu.compiling import LEAST_EFFORT, ONE_HOST, collectives, compile_step, gathered, large_orders, mesh_of
+
+
+def test_a_gather_and_a_collective_would_be_seen():
+    table = jax.ShapeDtypeStruct((4, 100), "int32", sharding=NamedSharding(mesh_of("v5e:2x2"), PartitionSpec("data")))
+    compiled = jax.jit(lambda x: (jax.numpy.take_along_axis(x, x, 1), x.sum())).lower(table).compile(LEAST_EFFORT)
+    assert gathered(compiled) >= 100 and collectives(compiled) == ["all-reduce"]
 
 
 def test_compact_retinanet_at_16_images_a_chip(shapes):
