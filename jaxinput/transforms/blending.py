@@ -51,7 +51,7 @@ class SoftLabels(Map):
     def map(self, example: Example) -> Example:
         label = np.asarray(_REQUIRE_LABEL.map(example)["label"])
         if label.shape == (self.num_classes,):
-            weights = label.astype(np.float32)
+            weights: np.ndarray = label.astype(np.float32)
         elif label.ndim == 0 and label < self.num_classes:
             weights = np.zeros(self.num_classes, np.float32)
             weights[label] = 1
