@@ -26,7 +26,8 @@ class Timeline(NamedTuple):
     shape: tuple[int, int, int]
     #: Anticlockwise quarter turns that make a frame upright.
     turns: int
-    #: The rising times of the frames and of the key frames. Both are empty where frames can only be counted.
+    #: The times of the frames, in the order shown, and of the key frames. Both are empty where frames can only
+    #: be counted. Those of an avi only name its frames, and need not rise between two key frames.
     times: np.ndarray
     keys: np.ndarray
 
@@ -90,8 +91,8 @@ class StoredVideo:
             key = max(int(keys.searchsorted(time, "right")) - 1, 0)
             if reached is None or keys[key] > reached:
                 frames = _from_key(container, stream, keys[: key + 1], time)
-            frame = next((each for each in frames if each.pts is not None and each.pts >= time), None)
-            if frame is None or frame.pts != time:
+            frame = next((each for each in frames if each.pts == time), None)
+            if frame is None:
                 return
             reached = time + 1
             yield frame
@@ -125,15 +126,30 @@ def scan(opener: Opener) -> Timeline:
         if (first := next(frames, None)) is None:
             raise DataError("The video has no frame that can be decoded.")
         has_times = not is_reordered and keys and None not in (*times, *keys) and len(set(times)) == len(times)
-        if has_times and first.pts in times:
-            times = sorted(time for time in times if time >= first.pts)
-            count = len(times)
-        else:
-            count, times, keys = 1 + sum(1 for _ in frames), [], []
-    codecs.check_size(first.height, first.width)
-    turns = round(first.rotation / 90) % 4
-    size = (first.width, first.height) if turns % 2 else (first.height, first.width)
-    return Timeline((count, *size), turns, np.array(times, np.int64), np.array(sorted(keys), np.int64))
+        codecs.check_size(first.height, first.width)
+        turns = round(first.rotation / 90) % 4
+        size = (first.width, first.height) if turns % 2 else (first.height, first.width)
+        if not (has_times and first.pts in times):
+            return _decoded_timeline(opener, itertools.chain([first], frames), size, turns, len(times) // 2)
+    times = sorted(time for time in times if time >= first.pts)
+    return Timeline((len(times), *size), turns, np.array(times, np.int64), np.array(sorted(keys), np.int64))
+
+
+def _decoded_timeline(opener: Opener, frames: Iterator[Any], size: tuple[int, int], turns: int, trial: int) -> Timeline:
+    """The decoder's own times serve if each leads to its key frame, and a seek to the frame `trial` gives it."""
+    times, is_key, expected = [], [], None
+    for number, frame in enumerate(frames):
+        times.append(frame.pts)
+        is_key.append(frame.key_frame)
+        expected = np.rot90(frame.to_ndarray(format="rgb24"), turns) if number == trial else expected
+    timeline = Timeline((len(times), *size), turns, np.zeros(0, np.int64), np.zeros(0, np.int64))
+    if expected is not None and is_key[0] and None not in times and len(set(times)) == len(times):
+        timed = timeline._replace(times=np.array(times, np.int64), keys=np.sort(np.array(times, np.int64)[is_key]))
+        with contextlib.suppress(DataError):
+            is_ordered = np.array_equal(timed.keys.searchsorted(timed.times, "right"), np.cumsum(is_key))
+            if is_ordered and np.array_equal(StoredVideo(opener, timed)[trial], expected):
+                return timed
+    return timeline
 
 
 def require_av() -> Any:

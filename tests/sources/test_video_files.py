@@ -61,14 +61,12 @@ def test_the_rotation_tag_is_followed(shared):
     assert [video.timeline.turns for video in videos] == [0, 3, 2, 1]
 
 
-def test_only_the_clip_is_decoded(tmp_path, monkeypatch):
-    video, decoded, from_key = (
-        open_source(write(tmp_path, {"a.mp4": encoded(300)}))[0]["video"],
-        [],
-        stored_video._from_key,
-    )
+@pytest.mark.parametrize(("format", "codec"), [("mp4", "libx264"), ("avi", "libx264"), ("avi", "mpeg4")])
+def test_only_the_clip_is_decoded(tmp_path, monkeypatch, format, codec):
+    video = open_source(write(tmp_path, {f"a.{format}": encoded(300, format, codec)}))[0]["video"]
+    decoded, from_key = [], stored_video._from_key
     monkeypatch.setattr(stored_video, "_from_key", lambda *a: (decoded.append(1) or each for each in from_key(*a)))
-    assert len(video[283:287]) == 4 and len(decoded) <= 14
+    assert len(video[283:287]) == 4 <= len(decoded) <= 20
 
 
 def test_class_folders_lists_and_conversions(tmp_path):

@@ -115,7 +115,7 @@ def open(
         raise DataError(f"This holds no videos ({', '.join(lists.SUFFIXES)}).", listing.name)
     listing.claim(file for file in files if file.size >= 0)
     storage = listing.storage
-    index = index_store.load("video-1", lambda: _build(storage, files, root), storage=storage, root=root, listed=files)
+    index = index_store.load("video-2", lambda: _build(storage, files, root), storage=storage, root=root, listed=files)
     if bad := np.flatnonzero(np.diff(index["problems.offsets"])).tolist():
         named = some([index.text("names", record) for record in bad[:11]])
         listing.note("bad_videos", f"Videos cannot be read ({len(bad):,}: {named}). {index.text('problems', bad[0])}")
