@@ -10,6 +10,7 @@ import collections
 import contextlib
 import gc
 import hashlib
+import itertools
 import json
 import os
 import queue
@@ -40,12 +41,19 @@ FAULTS = {
 }
 #: Six deaths on the same rows are an error by design, so a batch is awaited after this many faults.
 MAX_FAULTS_AT_ONCE = 4
-HANG_SECONDS = 150
+HANG_SECONDS, POLL_SECONDS = 150, 0.02
 
 
 def slow(example):
     time.sleep(0.002)
     return example
+
+
+def polls(seconds=HANG_SECONDS):
+    """Counts its own pauses and not the clock, so that a suspended machine does not look like a hang."""
+    for _ in range(int(seconds / POLL_SECONDS)):
+        yield
+        time.sleep(POLL_SECONDS)
 
 
 def digest(batch):
@@ -112,7 +120,8 @@ class Trainer:
         self.lines.put(None)
 
     def _line(self):
-        line = self.lines.get(timeout=HANG_SECONDS)
+        assert any(not self.lines.empty() for _ in polls()), f"The trainer hangs:\n{self.log.read_text()[-3000:]}"
+        line = self.lines.get()
         assert line, f"The trainer has ended:\n{self.log.read_text()[-3000:]}"
         return line
 
@@ -134,8 +143,7 @@ class Trainer:
 
     def target(self, rng, *, template):
         """Waits for one to exist, so that those which are starting are hit too."""
-        deadline = time.monotonic() + HANG_SECONDS
-        while time.monotonic() < deadline and self.process.poll() is None:
+        for _ in itertools.takewhile(lambda _: self.process.poll() is None, polls()):
             with contextlib.suppress(psutil.Error):
                 templates = [each for each in psutil.Process(self.process.pid).children() if "-P" in each.cmdline()]
                 found = templates if template else [worker for each in templates for worker in each.children()]
@@ -143,16 +151,13 @@ class Trainer:
                     each for each in found if each.status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_STOPPED)
                 ]:
                     return rng.choice(found)
-            time.sleep(0.02)
         raise AssertionError(f"No worker has come:\n{self.log.read_text()[-3000:]}")
 
     def end(self, *, kill):
         self.process.kill() if kill else self.process.stdin.close()
-        code, deadline = self.process.wait(HANG_SECONDS), time.monotonic() + 60
-        assert kill or code == 0, self.log.read_text()[-3000:]
-        while left := self.members():
-            assert time.monotonic() < deadline, f"Left behind: {left}"
-            time.sleep(0.1)
+        assert any(self.process.poll() is not None for _ in polls()), "The trainer does not end."
+        assert kill or self.process.returncode == 0, self.log.read_text()[-3000:]
+        assert any(not self.members() for _ in polls(60)), f"Left behind: {self.members()}"
         self.process.stdin.close()
 
 
@@ -213,6 +218,8 @@ if __name__ == "__main__":
             while len(chosen) < arguments.faults and time.monotonic() < end:
                 chosen.extend(chooser.choices(list(FAULTS), list(FAULTS.values())))
                 yield chosen[-1]
+                if len(chosen) % 100 == 0:
+                    print(f"{len(chosen):,} faults", flush=True)
 
         compared = soak(drawn(), chooser)
         print(f"{compared:,} batches were right after {len(chosen):,} faults: {dict(collections.Counter(chosen))}")
