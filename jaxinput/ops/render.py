@@ -30,7 +30,7 @@ PLAIN = np.array([[1, 1, 1], [0, 0, 0], [0, 0, 0]], np.float32)
 _ROUNDING = PLAIN + np.array([[0], [2**23], [2**23]], np.float32)
 _CHUNK = 16  # Pixels that are blended between two looks at memory.
 _WHOLE = 2**14  # The sum of a projection's four weights, which are integers.
-_SPARE = 3 * _CHUNK + 4  # Floats past the end of a row that a chunk may touch.
+_SPARE = 3 * _CHUNK + 4  # Values past the end of a row that a chunk may touch.
 
 
 def render(
@@ -206,6 +206,7 @@ def _draw(
         _send(finished[0, :], out[y, begin:end], nothing, stream)
 
     stride = 3 * _CHUNK * (last - first) // (3 * count) + 1  # The stored values that one chunk takes.
+    as_bytes = kind == _PLAIN_UINT8 and taps == 2 and clip is None
     for y in range(len(index)):
         if index.shape[1] == 2:
             a, b, u, v = pixels[index[y, 0], first:], pixels[index[y, 1], first:], weight[y, 0], weight[y, 1]
@@ -213,15 +214,19 @@ def _draw(
                 blended[x] = np.float32(a[x]) * u + np.float32(b[x]) * v
         elif clip is not None:
             _filter_rows(pixels, index[y, :], weight[y, :], first, blended[: last - first])
-        line, previous = lines[y % 2, :], finished[1 - y % 2, :]
+        line, made, previous = lines[y % 2, :], finished[y % 2, :], finished[1 - y % 2, :]
         target, sent = out[max(y - 1, 0), begin : end if y else begin], 0
         if taps == 2:
             at = head = simd.to_boundary(target)
             coming = min(y + 1, len(index) - 1)
             upper, lower = pixels[index[coming, 0], first:], pixels[index[coming, 1], first:]
             for chunk in range(len(offsets) // _CHUNK):
-                for x in range(0, _CHUNK, 2):
-                    simd.interpolate_two(blended, offsets, weights, line, chunk * _CHUNK + x, scale, bias)
+                if as_bytes:
+                    for x in range(0, _CHUNK, 8):
+                        simd.interpolate_eight_bytes(blended, offsets, weights, made, chunk * _CHUNK + x)
+                else:
+                    for x in range(0, _CHUNK, 2):
+                        simd.interpolate_two(blended, offsets, weights, line, chunk * _CHUNK + x, scale, bias)
                 simd.prefetch(upper, chunk * stride)
                 simd.prefetch(lower, chunk * stride)
                 if stream and at + 192 <= len(target):
@@ -235,11 +240,16 @@ def _draw(
             if clip:
                 _clip(line[: 3 * count], tone)
         _send(previous, target, sent, stream)
+        if as_bytes:
+            spilled = made[3 * count :]
+            for x in range(_SPARE):
+                spilled[x] = 0
+            continue
         padding = line[3 * count :]
         for x in range(_CHUNK + 1):
             for c in range(3):
                 padding[3 * x + c] = tone[2, c]
-        _convert(line[: 3 * count], finished[y % 2, :], kind)
+        _convert(line[: 3 * count], made, kind)
     _send(finished[(len(index) - 1) % 2, :], out[len(index) - 1, begin:end], nothing, stream)
 
 

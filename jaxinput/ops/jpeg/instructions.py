@@ -11,7 +11,7 @@ from typing import Any
 from llvmlite import ir
 from numba import extending, types
 
-from jaxinput.ops.jpeg.vectors import Emitter, Vector, vector_type
+from jaxinput.ops.vectors import Emitter, Vector, vector_type
 
 _WORD = ir.IntType(64)
 _BYTES, _SHORTS, _ROW = vector_type(8), vector_type(16), vector_type(16, 8)
