@@ -15,7 +15,7 @@ from jaxinput.ops.jit import kernel, small_kernel
 Expander = Callable[[Mapping[str, Any]], Any]
 
 
-class Deferred(abc.ABC):
+class Deferred:  # No ABC, whose `isinstance` is slow, and is asked a dozen times for each example.
     """An array that knows its shape and dtype and can write itself. Never changed once made."""
 
     shape: tuple[int, ...]
