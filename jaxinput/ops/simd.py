@@ -1,6 +1,6 @@
 """The few vector instructions that Numba's own vectoriser cannot reach. None checks bounds.
 
-Numba does not notice a change here when it loads a cached kernel: delete `__pycache__` after editing.
+Numba does not notice a change here or in `vectors` when it loads a cached kernel: delete `__pycache__` after editing.
 """
 
 import functools
