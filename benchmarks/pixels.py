@@ -56,6 +56,8 @@ def main() -> None:
                 "jaxinput": cases.timer(preset, files, **settings),
                 "floor": cases.floor(files),
             }
+            if preset == "deit":  # The preset shares each decode among three rows, and the DataLoader cannot.
+                timers["no repeats"] = cases.timer(preset, files, repeated_augmentation=1)
             rounds = [{name: timed(args.seconds) for name, timed in timers.items()} for _ in range(args.rounds)]
             del timers
         medians = {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
@@ -63,8 +65,10 @@ def main() -> None:
             print(
                 f"{preset:<14}{name:<12}{median:8,.1f} images/s  ({', '.join(f'{each[name]:,.0f}' for each in rounds)})"
             )
-        ratio = medians["jaxinput"] / medians["DataLoader"]
-        print(f"{preset:<14}{ratio:.2f} x, target {TARGET}: {'met' if ratio >= TARGET else 'MISSED'}", flush=True)
+        for name in sorted(medians.keys() - {"DataLoader", "floor"}):
+            ratio = medians[name] / medians["DataLoader"]
+            verdict = "met" if ratio >= TARGET else "MISSED"
+            print(f"{preset:<14}{name:<12}{ratio:.2f} x, target {TARGET}: {verdict}", flush=True)
 
 
 if __name__ == "__main__":

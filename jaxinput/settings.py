@@ -89,6 +89,13 @@ def check_range(settings: Settings, *names: str) -> None:
             raise ConfigError(f"{type(settings).__name__}: {name}={(low, high)} runs backwards. Swap the two.")
 
 
+def refuse_unused(settings: Settings, names: Collection[str], reason: str) -> None:
+    """Refuses any of `names` that is not at its default, as having no effect for that `reason`."""
+    for name in settings.changed_settings():
+        if name in names:
+            raise ConfigError(f"{name} has no effect {reason}.")
+
+
 def unknown_name(
     complaint: str, name: object, known: Collection[str], spellings: Mapping[str, str] | None = None
 ) -> ConfigError:

@@ -12,6 +12,7 @@ from jaxinput.example import noted
 from jaxinput.fields import STANDARD, Declared, declared
 from jaxinput.recipes import applying
 from jaxinput.recipes.buckets import Buckets
+from jaxinput.recipes.fitting import fitting_presets
 from jaxinput.recipes.preparing import asking, prepared, warn_of_two_scales
 from jaxinput.settings import FloatName, Settings, convert, unknown_name
 from jaxinput.source import Source
@@ -255,7 +256,8 @@ def require_fields(source: Source, fields: Iterable[str], user: str, way_out: st
         if source.known_to_lack(field):
             present = ", ".join(sorted(source.fields))
             unread = source.unread_labels() if field != "masks" else None
-            raise ConfigError(f"{user} needs {field!r}, but this dataset has only: {present}. {unread or way_out}")
+            advice = unread or f"{way_out} {fitting_presets(source)}".strip()
+            raise ConfigError(f"{user} needs {field!r}, but this dataset has only: {present}. {advice}")
 
 
 def _is_built_in(recipe: Recipe) -> bool:

@@ -14,7 +14,8 @@ from jaxinput.ops import canvases
 from jaxinput.recipes.base import Mode, require_fields
 from jaxinput.recipes.buckets import Buckets, MaxShapes
 from jaxinput.recipes.images import ImageRecipe
-from jaxinput.settings import Positive, Size, Threshold, height_width
+from jaxinput.recipes.timm_configs import timm_settings
+from jaxinput.settings import Positive, Size, Threshold, height_width, refuse_unused
 from jaxinput.source import Source
 from jaxinput.transforms.base import Transform
 from jaxinput.transforms.resizes import Interpolation
@@ -66,27 +67,14 @@ class Classification(ImageRecipe):
     @classmethod
     def from_timm(cls, config: Mapping[str, Any], **settings: Any) -> Self:
         """The recipe that a timm checkpoint expects, from its `config.json` or the `pretrained_cfg` in that."""
-        config = config.get("pretrained_cfg", config)
-        if missing := {"input_size", "crop_pct", "interpolation", "mean", "std"} - config.keys():
-            raise ConfigError(f"This is no timm config: it lacks {', '.join(sorted(missing))}.")
-        own = {
-            "image_size": config["input_size"][1:],
-            "crop_pct": config["crop_pct"],
-            "crop_mode": config.get("crop_mode") or "center",
-            "interpolation": {"bilinear": "antialias"}.get(config["interpolation"], config["interpolation"]),
-            "mean_rgb": 255 * np.array(config["mean"]),
-            "stddev_rgb": 255 * np.array(config["std"]),
-        }
-        return cls(**own | settings)
+        return cls(**timm_settings(config) | settings)
 
     def validate(self) -> None:
         super().validate()
         if {"crop_pct", "crop_fraction"} <= self.changed_settings().keys():
             raise ConfigError("crop_pct and crop_fraction both set the evaluation crop. Give one of them.")
         idle, needed = (_FOR_CROPS, "an image_size") if self.image_size is None else (_FOR_ANY_SIZE, "image_size=None")
-        for name in self.changed_settings():
-            if name in idle:
-                raise ConfigError(f"{name} has no effect with image_size={self.image_size}. It needs {needed}.")
+        refuse_unused(self, idle, f"with image_size={self.image_size}. It needs {needed}")
         if self.image_size is not None:
             self._layout().check_canvas(*height_width(self.image_size))
 

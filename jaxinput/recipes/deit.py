@@ -8,6 +8,7 @@ from jaxinput import transforms as t
 from jaxinput.errors import ConfigError
 from jaxinput.recipes.base import Mode
 from jaxinput.recipes.classification import Classification
+from jaxinput.recipes.fitting import require_one_of
 from jaxinput.settings import Count, Probability
 from jaxinput.source import Source
 from jaxinput.transforms.base import Transform
@@ -69,5 +70,7 @@ class DeiT(Classification):
 
     def check_source(self, source: Source, mode: Mode) -> None:
         super().check_source(source, mode)
+        if mode != "predict":
+            require_one_of(source, ("label",), self, mode)
         if mode == "train" and (count := max(source.class_names, default=0) + 1) > self.num_classes:
             raise ConfigError(f"The dataset's labels reach {count - 1}. Give num_classes={count}.")

@@ -1,11 +1,14 @@
 """Refuses a dataset that lacks what a recipe needs, and names the presets that it would fit."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from jaxinput.errors import ConfigError
-from jaxinput.recipes.base import Mode, Recipe
 from jaxinput.source import Source
 from jaxinput.transforms.user import is_users
+
+if TYPE_CHECKING:
+    from jaxinput.recipes.base import Mode, Recipe
 
 #: Presets, by the fields of which they need one.
 _PRESETS = {
@@ -24,7 +27,7 @@ _PRESETS = {
 }
 
 
-def require_one_of(source: Source, fields: Sequence[str], recipe: Recipe, mode: Mode) -> None:
+def require_one_of(source: Source, fields: Sequence[str], recipe: "Recipe", mode: "Mode") -> None:
     """A user's own transform may make the field. A list with one is refused only when a record turns out to lack it."""
     if not all(map(source.known_to_lack, fields)):
         return

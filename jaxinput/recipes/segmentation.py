@@ -6,28 +6,19 @@ from collections.abc import Iterable, Mapping
 from typing import ClassVar, Literal
 
 from jaxinput import transforms as t
-from jaxinput.errors import ConfigError
 from jaxinput.recipes.base import Mode
 from jaxinput.recipes.buckets import Buckets, MaxShapes
 from jaxinput.recipes.fitting import require_one_of
 from jaxinput.recipes.images import ImageRecipe
-from jaxinput.settings import Count, Positive, Size, Threshold, height_width
+from jaxinput.recipes.pixel_tasks import FIELDS, PixelTask
+from jaxinput.settings import Count, Positive, Size, Threshold, height_width, refuse_unused
 from jaxinput.source import Source
 from jaxinput.transforms.base import Transform
-from jaxinput.transforms.label_maps import Label
 from jaxinput.transforms.resizes import Interpolation
-from jaxinput.transforms.segments import MaxSegments
-
-_FIELDS = {"semantic": ("label_map", "masks"), "panoptic": ("segment_map", "masks"), "depth": ("depth",)}
-_OWN_SETTINGS = {
-    "semantic": ("num_classes", "reduce_zero_label", "ignored_labels", "ignore_value", "max_class_share"),
-    "panoptic": ("max_segments",),
-    "depth": ("depth_unit", "max_depth"),
-}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Segmentation(ImageRecipe):
+class Segmentation(ImageRecipe, PixelTask):
     """Gives `images` and, by `task`, `label_maps`, or `segment_maps` and `segment_classes`, or `depths`.
 
     Attributes:
@@ -38,12 +29,8 @@ class Segmentation(ImageRecipe):
         jitter_min, jitter_max: The range of the random factor of the scale, in training.
         max_shapes: The most padded shapes in evaluation by "short_side". Their sides are multiples of 32.
         max_class_share: See `transforms.RandomCrop`. 1 takes any window.
-        num_classes, reduce_zero_label, ignored_labels, ignore_value: See `transforms.CleanLabelMap`.
-        max_segments: The length of `segment_classes`.
-        depth_unit, max_depth: See `transforms.CleanDepth`.
     """
 
-    task: Literal["semantic", "panoptic", "depth"] = "semantic"
     image_size: Size = 512
     resize: Literal["short_side", "squeeze", "fit"] = "short_side"
     short_side: Count | None = None
@@ -53,13 +40,6 @@ class Segmentation(ImageRecipe):
     interpolation: Interpolation = "antialias"
     max_shapes: MaxShapes = 4
     max_class_share: Threshold = 0.75
-    num_classes: Count | None = None
-    reduce_zero_label: bool = False
-    ignored_labels: tuple[Label, ...] = (255,)
-    ignore_value: Label = 255
-    max_segments: MaxSegments = 100
-    depth_unit: Positive = 1.0
-    max_depth: Positive | None = None
 
     spellings: ClassVar[Mapping[str, str]] = {
         **ImageRecipe.spellings,
@@ -72,15 +52,8 @@ class Segmentation(ImageRecipe):
     def validate(self) -> None:
         super().validate()
         self._layout().check_canvas(*height_width(self.image_size))
-        for task, names in _OWN_SETTINGS.items():
-            for name in self.changed_settings().keys() & names if task != self.task else ():
-                raise ConfigError(f'{name} has no effect with task="{self.task}". It needs task="{task}".')
-        for name in (
-            self.changed_settings().keys() & {"short_side", "max_side", "max_class_share"}
-            if self.resize == "fit"
-            else ()
-        ):
-            raise ConfigError(f'{name} has no effect with resize="fit".')
+        if self.resize == "fit":
+            refuse_unused(self, ("short_side", "max_side", "max_class_share"), 'with resize="fit"')
 
     def make_transforms(self, mode: Mode) -> Iterable[Transform | None]:
         train, (labels, targets) = mode == "train", (None, None) if mode == "predict" else self._labelling()
@@ -97,14 +70,6 @@ class Segmentation(ImageRecipe):
             targets,
             self._layout(),
         ]
-
-    def _labelling(self) -> tuple[Transform, Transform]:
-        if self.task == "panoptic":
-            return t.CleanSegments(), t.SegmentTargets(max_segments=self.max_segments)
-        if self.task == "depth":
-            return t.CleanDepth(depth_unit=self.depth_unit, max_depth=self.max_depth), t.DepthTargets()
-        settings = {name: getattr(self, name) for name in _OWN_SETTINGS["semantic"][:-1]}
-        return t.CleanLabelMap(**settings), t.LabelMapTargets(ignore_value=self.ignore_value)
 
     def _resize(self, train: bool) -> Transform:
         low, high = (self.jitter_min, self.jitter_max) if train else (1.0, 1.0)
@@ -123,7 +88,7 @@ class Segmentation(ImageRecipe):
     def check_source(self, source: Source, mode: Mode) -> None:
         super().check_source(source, mode)
         if mode != "predict":
-            require_one_of(source, _FIELDS[self.task], self, mode)
+            require_one_of(source, FIELDS[self.task], self, mode)
 
     def make_buckets(self, source: Source, mode: Mode) -> Buckets | None:
         resize = next((each for each in self.transforms(mode) if isinstance(each, t.ScaleShortSide)), None)

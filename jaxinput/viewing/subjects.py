@@ -110,9 +110,10 @@ def _row_card(row: int, fields: Fields, loader: Loader | None, step: int | None)
         return dataclasses.replace(_card(f"row {row}", fields, [], {}), where=f"row {row}")
     index, source, steps = int(fields["index"]), loader.source, loader.recipe.transforms(loader.mode)
     card = _card(f"row {row} · id {source.id_at(index)}", fields, steps, class_names(source, steps))
-    picks = [at for at, each in enumerate(steps, 1) if isinstance(each, PickCaption)]
+    prepared = loader.builder.transforms  # The recipe's own list would not ask the source for its captions.
+    picks = [at for at, each in enumerate(prepared, 1) if isinstance(each, PickCaption)]
     if picks and step is not None:
-        caption = loader.builder.run(index, 0 if loader.recipe.use_fake_data else step, row, steps[: picks[-1]])
+        caption = loader.builder.run(index, 0 if loader.recipe.use_fake_data else step, row, prepared[: picks[-1]])
         card = _captioned(card, caption["caption"])
     return dataclasses.replace(card, where=source.locate(index))
 

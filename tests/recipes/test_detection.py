@@ -179,7 +179,12 @@ def test_bare_images_are_predicted_on(name):
 def test_what_cannot_work_is_refused(shapes):
     with pytest.raises(ConfigError, match=r"needs 'keypoints'.*would fit: yolo"):
         jaxinput.load("yolo_pose", data=shapes, global_batch_size=8)
-    with pytest.raises(ConfigError, match='mixup is for style="yolo"'):
+    labelled = jaxinput.as_source([{"image": shapes[0]["image"], "label": 0}])
+    labelled.known_to_lack = lambda field: field not in labelled.fields
+    for preset, data, fitting in ("detr", labelled, "deit"), ("centernet", labelled, "deit"), ("deit", shapes, "yolo"):
+        with pytest.raises(ConfigError, match=f"would fit: .*{fitting}"):
+            jaxinput.load(preset, data=data, mode="eval", global_batch_size=8)
+    with pytest.raises(ConfigError, match='mixup has no effect with style="detr"'):
         recipes.Detection(style="detr", mixup=0.1)
     for step, words in [
         (t.RandomFlip(), "comes after"),

@@ -77,6 +77,12 @@ def test_depth_views_and_captions_are_drawn():
     assert np.mean((np.asarray(central.picture)[:, :, None] == COLOURS).all(axis=-1).any(axis=-1)) > 0.5
 
 
+def test_captions_that_a_source_gives_only_on_request_are_drawn(shared):
+    source = jaxinput.open_source(shared / "data/coco/captions.json")
+    card = cards(jaxinput.load("clip", data=source, mode="eval", global_batch_size=8), rows=range(1))[0]
+    assert card.detail.startswith(source[0]["text"][0][:20])
+
+
 def test_mixed_rows_are_drawn_mixed():
     loader = jaxinput.load("deit", data=SOURCE, global_batch_size=8, image_size=32, num_classes=5)
     for card, expected in zip(cards(loader), cards(loader, loader.batch_at(0)), strict=True):
