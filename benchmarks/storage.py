@@ -30,7 +30,7 @@ from jaxinput.recipes import EfficientDet
 
 BUCKET = "bucket"
 TARGET = 0.85
-TICK = 0.002
+TICK = 0.005
 #: Before a timing, a loader uses up what it built ahead, and the one before it fills its buffers and stops.
 SETTLING_SECONDS = 2.0
 RANGE = re.compile(r"range: bytes=([0-9]+)-([0-9]+)", re.IGNORECASE)
@@ -122,7 +122,7 @@ def slow_bucket(folder: Path, delay: float) -> Iterator[str]:
 @data_options()
 @click.option("--delay", default=50.0, show_default=True, help="Milliseconds before each answer.")
 @click.option("--seconds", default=3.0, show_default=True, help="The length of each timing.")
-@click.option("--runs", default=5, show_default=True)
+@click.option("--runs", default=3, show_default=True)
 def main(data: Data, delay: float, seconds: float, runs: int) -> None:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -140,6 +140,8 @@ def main(data: Data, delay: float, seconds: float, runs: int) -> None:
             name: stack.enter_context(iter(jaxinput.Loader(source, EfficientDet(), global_batch_size=16)))
             for name, source in sources.items()
         }
+        for batches in streams.values():  # A virtual machine is slow for a while on memory that is new to it.
+            loader_rate(batches, SETTLING_SECONDS + seconds)
         ratios: dict[str, list[float]] = {scheme: [] for scheme in options}
         for _ in range(runs):
             rates = {}
