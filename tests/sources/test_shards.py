@@ -239,3 +239,20 @@ def test_a_caption_is_not_cut_at_a_bare_comma(tmp_path):
     write(tmp_path, {"metadata.csv": "file_name,text\na.jpg,A cat, asleep\n", "a.jpg": PICTURES[0]})
     with pytest.raises(DataError, match=r"metadata\.csv.*Line 2 has more cells"):
         open_source(tmp_path)
+
+
+def test_configurations_are_not_merged(labelled, tmp_path):
+    for folder, rows in (("full/train", [0, 1]), ("cropped/train", [2]), ("cropped/test", [3])):
+        (tmp_path / folder).mkdir(parents=True)
+        labelled.select(rows).to_parquet(tmp_path / folder / "0000.parquet")
+    with pytest.raises(DataError, match="'cropped/train', 'full/train'"):
+        open_source(tmp_path, split="train")
+    assert len(open_source(tmp_path, split="full/train")) == 2
+
+
+def test_other_images_with_the_same_labels_have_another_fingerprint(labelled, tmp_path):
+    assert len({jaxinput.as_source(labelled.select([row])).fingerprint for row in (0, 3, 0)}) == 2
+    write(tmp_path, {"a.jpg": PICTURES[0], "b.jpg": PICTURES[1]})
+    tables = [{"image": [name] * 2, "label": [None, "cat"]} for name in ("a.jpg", "b.jpg")]
+    first, second = (jaxinput.as_source(table, images=tmp_path) for table in tables)
+    assert first.fingerprint != second.fingerprint and [each["label"] for each in first] == [-1, 0]

@@ -56,8 +56,12 @@ def in_split(listing: Listing, files: Sequence[Entry], split: str | None) -> lis
     for name, members in groups.items():  # Hugging Face has a folder for each configuration.
         folders = {paths.parent(by_name[member].path) for member in members}
         is_divided = len(folders) > 1 and all(_NUMBERED.search(member) for member in members)
+        is_nested = len(folders) > 1 and all(
+            member.endswith(".parquet") and f"/{name}/" in member for member in members
+        )
         for member in members:
             key = f"{member.rpartition('/')[0]}/{name}".strip("/") if is_divided else name
+            key = f"{member.partition(f'/{name}/')[0]}/{name}" if is_nested else key
             parts.setdefault(key, []).append(by_name[member].path)
     chosen = set(parts[splits.select(listing, parts, split)])
     own = [file for file in files if file.path in chosen]

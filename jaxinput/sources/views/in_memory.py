@@ -15,6 +15,7 @@ from jaxinput.ops import hashing
 from jaxinput.source import Source, digest, named_classes, numeric_ids
 from jaxinput.sources import paths
 from jaxinput.sources.discovery import class_lists, delimited
+from jaxinput.sources.discovery.listing import spread
 from jaxinput.sources.formats.huggingface import dataset as huggingface
 from jaxinput.sources.indexing import index_file
 from jaxinput.sources.indexing.index_file import Index
@@ -26,6 +27,7 @@ from jaxinput.user_source import UserSource, plain_id
 from jaxinput.user_source import as_source as wrapped
 
 _ID_COLUMNS = ("id", "image_id")
+_SAMPLED = 64
 
 
 def as_source(
@@ -91,7 +93,7 @@ class Columns(Source):
         self._size = next(iter(lengths.values())) or 0
         self._id_key = next((key for key in _ID_COLUMNS if key in columns), None)
         self.fields = frozenset(columns)
-        if self._size and "label" in columns and isinstance(columns["label"][0], str):
+        if "label" in columns and any(isinstance(columns["label"][at], str) for at in range(min(self._size, 4096))):
             self._number_labels(class_names)
         if "classes" in columns and any(isinstance(next(iter(own), 0), str) for own in columns["classes"][:4096]):
             self._number_classes(class_names)
@@ -112,7 +114,10 @@ class Columns(Source):
     @functools.cached_property
     def fingerprint(self) -> str:
         labels = np.stack(self.instance_classes()) if self._is_indexed("instance_classes") else np.zeros(0)
-        return digest(_checksum(self._id_hashes()), _checksum(labels), sorted(self.class_names.items()))
+        images = self._columns.get("image", ())
+        files = (image_paths.path_of(images[index]) for index in spread(range(len(images)), _SAMPLED))
+        names = [paths.basename(file) for file in files if file]
+        return digest(_checksum(self._id_hashes()), _checksum(labels), names, sorted(self.class_names.items()))
 
     def known_to_lack(self, field: str) -> bool:
         return False  # The user's own transforms may add it.

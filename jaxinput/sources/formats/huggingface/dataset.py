@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import zlib
 from typing import Any
 
 import numpy as np
@@ -82,11 +83,12 @@ class HuggingFaceDataset(Source):
     def has_ids(self) -> bool:
         return "id" in self._roles.columns
 
-    @property
+    @functools.cached_property
     def fingerprint(self) -> str:
-        """Its own depends on where its files lie, so the ids and the classes stand in for it."""
+        """Its own depends on where its files lie, so the ids, the classes and a few images stand in for it."""
         ids = self._id_hashes().tobytes() if self.has_ids else b""
-        return digest(ids, self._categories(), self._roles.columns, self._box_format, self._roles.names)
+        images = self.select(spread(range(len(self)), 16))._scan(lambda example: zlib.crc32(example["image"]), 0)
+        return digest(ids, images, self._categories(), self._roles.columns, self._box_format, self._roles.names)
 
     @property
     def fingerprint_v1(self) -> str:
