@@ -11,7 +11,7 @@ from jaxinput.counters import logger
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.source import Source
 from jaxinput.sources import archives, formats, paths
-from jaxinput.sources.discovery import class_lists, leftovers, shards, signatures, splits
+from jaxinput.sources.discovery import class_lists, image_files, leftovers, shards, signatures, splits
 from jaxinput.sources.discovery.listing import ANY_DEPTH, NEAR, Listing, PathLike, by_folder, spread
 from jaxinput.sources.formats.tfds import reader as tfds
 from jaxinput.sources.indexing import index_store, snapshot
@@ -23,6 +23,8 @@ from jaxinput.user_source import as_source
 _QUIET_NOTES = {"repeated_annotation_ids", "other_keys"}
 # The formats in so many rows are looked for at any depth, before those that have no annotation files.
 _ANNOTATED_ROWS = 2
+_FILE_FOR_EACH_IMAGE = {"voc": ".xml", "yolo": ".txt"}
+_MOST_STRAYS = 8
 
 
 def open_source(
@@ -129,6 +131,11 @@ def _open(listing: Listing, name: str | None, options: Mapping[str, Any]) -> Sou
         listing.note(kind, message)
     class_lists.note_alike(listing, source.class_names.values())
     splits.offer_counterparts(listing)
+    if not source.class_names and (lists := class_lists.unclaimed(listing)) and {"label", "classes"} & source.fields:
+        listing.note(
+            "class_list_missing",
+            f"The classes have no names, and {listing.relative(lists[0])} is not read. Pass its names as class_names=.",
+        )
     source.file_usage = leftovers.account(listing)
     source.notes, source.file_stamps = listing.notes, f"{listing.stamps:08x}"
     return source
@@ -141,7 +148,7 @@ def _recognise(listing: Listing) -> str:
         for row in asked:
             matches = [name for name in row if formats.get(name).recognises(listing)]
             if len(matches) == 1:
-                return matches[0]
+                return _without_strays(listing, matches[0])
             if matches:
                 choices = " or ".join(f"format={name!r}" for name in matches)
                 raise DataError(
@@ -149,6 +156,18 @@ def _recognise(listing: Listing) -> str:
                     listing.name,
                 )
     raise DataError(_why_unknown(listing), listing.name)
+
+
+def _without_strays(listing: Listing, name: str) -> str:
+    """A few label files without images do not outweigh data in a format that is asked later."""
+    files = listing.with_suffix(_FILE_FOR_EACH_IMAGE[name]) if name in _FILE_FOR_EACH_IMAGE else []
+    found = [(file, signatures.signature_of(listing, file)) for file in files] if len(files) <= _MOST_STRAYS else []
+    strays = {image_files.stem_key(file) for file, signature in found if signature and signature.per_image}
+    pictures = listing.with_suffix(*image_files.SUFFIXES, depth=ANY_DEPTH) if strays else []
+    if not strays or not strays.isdisjoint(map(image_files.stem_key, pictures)):
+        return name
+    later = (other for row in formats.rows()[_ANNOTATED_ROWS:-1] for other in row)
+    return next((other for other in later if formats.get(other).recognises(listing)), name)
 
 
 def _examples(listing: Listing) -> str:

@@ -1,12 +1,19 @@
 """One small dataset, and its files in every format and usual layout."""
 
+import io
 import json
+import wave
 from typing import NamedTuple
+
+import h5py
+import numpy as np
+import pyarrow.parquet
 
 from jaxinput.sources.formats.records.tf_example import serialise_example
 from jaxinput.sources.formats.records.tfrecord import framed
-from tests.sources.loose_files import annotation, coco, image, picture, voc
+from tests.sources.loose_files import annotation, coco, encode, image, noise, picture, voc
 from tests.sources.records import detection
+from tests.sources.test_shards import packed
 
 CLASSES = ["café", "cup", "pen"]
 
@@ -97,6 +104,98 @@ def _records(form):
     return shards | {"label_map.pbtxt": "".join(items)}
 
 
+def _by_split(form, content):
+    return {form.format(split=split): content(items) for split, items in SPLITS.items()}
+
+
+def _label(item):
+    return item.objects[0][0]
+
+
+def _rows(items):
+    return "".join(f"{it.name}.jpg,{','.join(map(str, box))},{CLASSES[n]}\n" for it in items for n, box in it.objects)
+
+
+def _csv(items):
+    return "filename,xmin,ymin,xmax,ymax,class\n" + _rows(items)
+
+
+def _json_lines(items):
+    def line(item):
+        objects = [{"bbox": [a, b, c - a, d - b], "category": CLASSES[n]} for n, (a, b, c, d) in item.objects]
+        return json.dumps({"file_name": f"{item.name}.jpg", "objects": objects}, ensure_ascii=False) + "\n"
+
+    return "".join(map(line, items))
+
+
+def _cvat(items):
+    def image(item):
+        boxes = (
+            '<box label="{}" xtl="{}" ytl="{}" xbr="{}" ybr="{}"/>'.format(CLASSES[n], *b) for n, b in item.objects
+        )
+        return f'<image name="{item.name}.jpg" width="40" height="20">{"".join(boxes)}</image>'
+
+    labels = "".join(f"<label><name>{name}</name></label>" for name in CLASSES)
+    return f"<annotations><meta><task><labels>{labels}</labels></task></meta>{''.join(map(image, items))}</annotations>"
+
+
+def _labelme(item):
+    shapes = [{"label": CLASSES[n], "points": [b[:2], b[2:]], "shape_type": "rectangle"} for n, b in item.objects]
+    return json.dumps({"shapes": shapes, "imagePath": f"{item.name}.jpg"}, ensure_ascii=False)
+
+
+def _dota(item):
+    return "".join(f"{x0} {y0} {x1} {y0} {x1} {y1} {x0} {y1} {CLASSES[n]} 0\n" for n, (x0, y0, x1, y1) in item.objects)
+
+
+def _metadata(items):
+    return "file_name,label\n" + "".join(f"{item.name}.jpg,{CLASSES[_label(item)]}\n" for item in items)
+
+
+def _tar(items):
+    members = (((f"{n}.jpg", item.data), (f"{n}.cls", b"%d" % _label(item))) for n, item in enumerate(items))
+    return packed(member for pair in members for member in pair)
+
+
+def _parquet(items):
+    columns = {"image": [{"bytes": item.data} for item in items], "label": [CLASSES[_label(item)] for item in items]}
+    pyarrow.parquet.write_table(pyarrow.table(columns), file := io.BytesIO())
+    return file.getvalue()
+
+
+def _hdf5(items):
+    with h5py.File(file := io.BytesIO(), "w") as content:
+        content["images"] = np.array([_pixels(item) for item in items])
+        content["labels"] = list(map(_label, items))
+    return file.getvalue()
+
+
+def _tfds():
+    def shard(items):
+        return b"".join(framed(serialise_example({"image": item.data, "label": _label(item)})) for item in items)
+
+    listed = [{"name": split, "shardLengths": [str(len(items))]} for split, items in SPLITS.items()]
+    return _by_split("pets-{split}.tfrecord-00000-of-00001", shard) | {
+        "dataset_info.json": json.dumps({"name": "pets", "splits": listed}),
+        "label.labels.txt": LISTED,
+    }
+
+
+def _pixels(item):
+    return noise(4, 4, ITEMS.index(item))
+
+
+def _sound(item):
+    with wave.open(file := io.BytesIO(), "wb") as sound:
+        sound.setparams((1, 1, 8000, 0, "NONE", ""))
+        sound.writeframes(_pixels(item).tobytes())
+    return file.getvalue()
+
+
+def _map(item):
+    return encode(np.full((20, 40), _label(item), np.uint8), "PNG")
+
+
 _DARKNET = "classes = 3\ntrain = data/train.txt\nvalid = data/val.txt\nnames = data/obj.names\n"
 
 LAYOUTS = {
@@ -121,26 +220,49 @@ LAYOUTS = {
     | {"meta/classes.txt": LISTED},
     "records": _records("{split}-{shard}.tfrecord"),
     "records in folders": _records("{split}/part.record-{shard}"),
+    "csv": _by_split("{split}/_annotations.csv", _csv) | _pictures("{split}/{name}"),
+    "csv without a header": _by_split("{split}_labels.csv", _rows) | _pictures("images/{name}"),
+    "json lines": _by_split("{split}/metadata.jsonl", _json_lines) | _pictures("{split}/{name}"),
+    "cvat": _by_split("{split}/annotations.xml", _cvat) | _pictures("{split}/images/{name}"),
+    "labelme": _each("{split}/{name}.json", _labelme) | _pictures("{split}/{name}"),
+    "dota": _each("{split}/labelTxt/{name}.txt", _dota) | _pictures("{split}/images/{name}"),
+    "metadata": _by_split("{split}/metadata.csv", _metadata) | _pictures("{split}/{name}"),
+    "parquet": _by_split("data/{split}-00000-of-00001.parquet", _parquet),
+    "webdataset": _by_split("{split}-000000.tar", _tar) | {"classes.txt": LISTED},
+    "tfds": _tfds(),
+    "hdf5": _by_split("{split}.h5", _hdf5),
+    "wav": _each("{split}/{label}/{name}.wav", _sound),
+    "label maps": _pictures("images/{split}/{name}") | _each("masks/{split}/{name}.png", _map),
 }  # fmt: skip
 
 
-def expected(split, *, whole_image):
+def expected(layout, split):
     """What `contents` gives for a split."""
-    if whole_image:
-        return sorted((item.data, [(item.objects[0][0], CLASSES[item.objects[0][0]])]) for item in SPLITS[split])
-    return sorted(
-        (item.data, [(label + 1, CLASSES[label], [y0, x0, y1, x1]) for label, (x0, y0, x1, y1) in item.objects])
-        for item in SPLITS[split]
-    )
+
+    def record(item):
+        if layout == "hdf5":
+            return _pixels(item).tobytes(), [(_label(item), None)]
+        if layout == "label maps":
+            return item.data, [_label(item)]
+        if layout.startswith(("folders", "metadata", "parquet", "webdataset", "tfds", "wav")):
+            return _pixels(item).tobytes() if layout == "wav" else item.data, [(_label(item), CLASSES[_label(item)])]
+        return item.data, [(n + 1, CLASSES[n], [y0, x0, y1, x1]) for n, (x0, y0, x1, y1) in item.objects]
+
+    return sorted(map(record, SPLITS[split]))
 
 
 def contents(source):
-    """Each record's image, with the id, name and box of each object, whatever the order of the records."""
+    """Each record's data, with the id, name and box of each object, whatever the order of the records."""
+
+    def data(example):
+        return bytes(np.uint8(example["audio"] * 128 + 128) if "audio" in example else example.get("image", b""))
 
     def objects(example):
+        if "label_map" in example:
+            return np.unique(example["label_map"]).tolist()
         if "boxes" not in example:
             return [(int(example["label"]), source.class_names.get(example["label"]))] if "label" in example else []
         pairs = zip(example["classes"].tolist(), example["boxes"].round(3).tolist(), strict=True)
         return [(key, source.class_names.get(key), box) for key, box in pairs]
 
-    return sorted((example["image"], objects(example)) for example in source)
+    return sorted(((data(example), objects(example)) for example in source), key=lambda record: record[0])

@@ -150,7 +150,7 @@ def failures(folder, layout, seed):
         rng = random.Random(f"{layout} {seed} {disturb.__name__}")
         files, path = disturb(drawn.LAYOUTS[layout], rng)
         # Nothing in plain class folders says which images there should be.
-        if layout == "folders" and (disturb is remove or str(path).endswith("stray.jpg")):
+        if layout in ("folders", "wav") and (disturb is remove or str(path).endswith("stray.jpg")):
             continue
         place = write(folder / f"{seed}-{disturb.__name__}", files)
         for split in drawn.SPLITS:
@@ -169,8 +169,19 @@ def failures(folder, layout, seed):
             is_named = disturb in HARMFUL and any(
                 re.search(rf"(?<![a-z]){re.escape(name)}(?![a-z])", said) for name in names
             )
-            is_named |= disturb is remove and split in path.name and f"has no split {split!r}" in said
-            if found != drawn.expected(split, whole_image=layout.startswith("folders")) and not is_named:
+            is_named |= disturb is remove and split in str(path) and f"has no split {split!r}" in said
+            is_named |= layout == "tfds" and disturb is change_case and path.name in said  # TFDS fixes its names.
+            # Classes that are text are numbered over all splits, and nothing says that there was another split.
+            is_alone = (
+                layout in ("parquet", "csv without a header") and disturb in (remove, rename) and split not in str(path)
+            )
+            if (
+                is_alone
+                and found
+                and [data for data, _ in found] == [data for data, _ in drawn.expected(layout, split)]
+            ):
+                continue
+            if found != drawn.expected(layout, split) and not is_named:
                 yield f"{layout}, seed {seed}, {split}: {disturb.__name__} {path}: {said[:500]}"
 
 
@@ -178,10 +189,10 @@ def failures(folder, layout, seed):
 def test_every_layout_gives_the_dataset_and_uses_every_file_in_silence(tmp_path, layout):
     folder = write(tmp_path, drawn.LAYOUTS[layout])
     for split in drawn.SPLITS:
-        assert outcome(folder, split) == (drawn.expected(split, whole_image=layout.startswith("folders")), "")
+        assert outcome(folder, split) == (drawn.expected(layout, split), "")
         usage = open_source(folder, split=split).file_usage
         assert usage.used + sum(each.count for each in usage.left) == len(drawn.LAYOUTS[layout])
-    assert "several splits" in outcome(folder, None)[1]
+    assert "as split=" in outcome(folder, None)[1]
 
 
 @pytest.mark.parametrize("layout", drawn.LAYOUTS)
@@ -189,7 +200,25 @@ def test_a_disturbance_changes_nothing_or_is_named(tmp_path, layout):
     assert [failure for seed in range(2) for failure in failures(tmp_path, layout, seed)] == []
 
 
+@pytest.mark.parametrize("layout", ["csv", "metadata", "json lines"])
+def test_classes_that_are_lost_with_the_training_split_are_reported(tmp_path, layout):
+    files = {name: data for name, data in drawn.LAYOUTS[layout].items() if name.startswith("val") or ".jpg" in name}
+    assert "class ids may not be" in outcome(write(tmp_path, files), "val")[1]
+
+
+def test_cvat_tasks_with_their_labels_in_other_orders_follow_the_training_split(tmp_path):
+    files = dict(drawn.LAYOUTS["cvat"])
+    files["val/annotations.xml"] = (
+        files["val/annotations.xml"]
+        .replace("<label><name>café</name></label>", "")
+        .replace("</labels>", "<label><name>café</name></label></labels>")
+    )
+    found, said = outcome(write(tmp_path, files), "val")
+    assert found == drawn.expected("cvat", "val") and "train/annotations.xml" in said
+
+
 if __name__ == "__main__":
+    logging.getLogger("jaxinput").propagate = False
     for number, name in enumerate(sys.argv[3:] or drawn.LAYOUTS):
         for trial in range(int(sys.argv[2])):
             for line in failures(Path(sys.argv[1], str(number)), name, trial):

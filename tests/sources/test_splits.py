@@ -76,6 +76,11 @@ def test_a_second_file_of_a_split_is_named_and_another_year_or_a_subset_is_not(t
     assert read(tmp_path, "val") == read(tmp_path, "test17") == ("a", "")
 
 
+def test_an_empty_list_is_named(tmp_path):
+    write(tmp_path, pictures("train/a.jpg", "test/b.jpg") | {"val.txt": ""})
+    assert "val.txt" in read(tmp_path, "train")[1]
+
+
 def test_darknet_lists_apply_without_obj_data(tmp_path):
     write(
         tmp_path, FORMATS["yolo"]("obj_train_data/a", "obj_train_data/b") | {"train.txt": "data/obj_train_data/a.jpg"}

@@ -102,7 +102,7 @@ def test_a_snapshot_gives_the_same_source_without_a_listing_also_after_a_move(in
     with monkeypatch.context() as patch:
         patch.delattr(Storage, "listdir")
         source = pickle.loads(pickle.dumps(train(folder.rename(tmp_path / "moved"))))
-        assert drawn.contents(source) == drawn.expected("train", whole_image=layout == "folders")
+        assert drawn.contents(source) == drawn.expected(layout, "train")
         np.testing.assert_array_equal(source.image_sizes(), sizes)
     for name in ("fingerprint", "class_names", "category_ids", "notes", "file_usage", "fields"):
         assert getattr(source, name) == getattr(listed, name)
@@ -138,7 +138,7 @@ def test_a_bucket_costs_one_listing_a_folder_and_nothing_for_each_file(cloud, tm
     listings = [path for _, path in cloud.requests if "list-type" in path and "max-keys" not in path]
     assert len(listings) == len(set(listings)) and not [path for _, path in cloud.requests if ".jpg" in path]
     assert len([path for _, path in cloud.requests if any(item.name in path for item in drawn.ITEMS)]) <= 4
-    assert drawn.contents(source) == drawn.expected("train", whole_image=layout == "folders")
+    assert drawn.contents(source) == drawn.expected(layout, "train")
 
 
 @pytest.mark.parametrize("named", ["", "train-*"])
@@ -159,5 +159,5 @@ def test_a_coco_file_opens_in_a_bucket_that_cannot_be_listed(cloud, tmp_path):  
     for images in (None, "gs://bucket/set/val2017"):
         path = "gs://bucket/set/annotations/instances_val2017.json"
         source = open_source(path, images=images, storage_options=cloud.options)
-        assert drawn.contents(source) == drawn.expected("val", whole_image=False)
+        assert drawn.contents(source) == drawn.expected("coco", "val")
         assert list(source.notes) == ["listing_refused"]

@@ -8,6 +8,7 @@ import pytest
 
 from jaxinput import ConfigError, DataError, open_source
 from tests.sources.loose_files import picture, write
+from tests.sources.records import detection, write_tfrecord
 from tests.sources.test_discovery import ids, pictures
 
 MAT = b"MATLAB 5.0 MAT-file"
@@ -129,6 +130,12 @@ def test_a_split_that_is_not_read_is_named_in_place_of_the_advice_to_do_without(
     write(tmp_path, in_folders(["cat", "dog"]) | {"train_test_split.txt": "1 0\n2 1\n"})
     with pytest.raises(ConfigError, match=r"'train_test_split.txt' may define some.*write train.txt"):
         open_source(tmp_path, split="train")
+
+
+def test_a_class_list_that_is_not_read_is_named_and_a_schema_is_not(tmp_path):
+    write_tfrecord(write(tmp_path, {"schema.pbtxt": 'feature { name: "image" }'}) / "a.tfrecord", [detection()])
+    assert "class_list_missing" not in open_source(tmp_path).notes
+    assert "meta/classes.txt" in open_source(write(tmp_path, {"meta/classes.txt": "cat"})).notes["class_list_missing"]
 
 
 def test_sounds_in_folds_are_refused_beside_their_labels(tmp_path):

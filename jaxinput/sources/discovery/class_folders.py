@@ -171,6 +171,14 @@ def _splits_inside(listing: Listing, found: Found) -> dict[str, list[str]]:
     return parts if len(parts) > 1 else {}
 
 
+def _wraps_splits(listing: Listing, folder: str) -> bool:
+    for _ in range(ANY_DEPTH):
+        if len(inside := listing.subfolders(folder)) != 1:
+            break
+        (folder,) = inside.values()
+    return len(split_names.among(inside)) > 1
+
+
 def _chosen_folder(
     listing: Listing, folder: str, split: str | None, members: Members, unwrap: bool
 ) -> tuple[str, str | None]:
@@ -198,7 +206,7 @@ def _chosen_folder(
         elif len(inside) == 1 and not members(listing.listdir(folder)):
             ((name, only),) = inside.items()
             is_class = bool(members(listing.listdir(only)))
-            has_splits = len(split_names.among(listing.subfolders(only))) > 1
+            has_splits = _wraps_splits(listing, only)
             is_usual = name.lower() in image_files.IMAGE_FOLDERS or name == paths.basename(folder)
             is_wrapper = is_usual or not (is_class or splits.counterparts(listing, folder, 1))
             if not (has_splits or (unwrap and is_wrapper)):

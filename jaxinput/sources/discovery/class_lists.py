@@ -1,16 +1,20 @@
 """Where a dataset's list of classes comes from: a file beside it, the training split, or its folders."""
 
+import contextlib
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from jaxinput.errors import DataError
+from jaxinput.sources import paths
 from jaxinput.sources.discovery import classes, label_map, pairing, splits, text
 from jaxinput.sources.discovery.classes import CategoryId, ClassMap
-from jaxinput.sources.discovery.listing import Listing, some
+from jaxinput.sources.discovery.listing import ANY_DEPTH, Listing, some
 from jaxinput.sources.storage import Entry
 
-_NAME = re.compile(r"(\w*class(es|_?names|_list)|labels|label_?(map|list|names))\.txt|.+\.(names|labels|pbtxt)", re.I)
+_NAME = re.compile(
+    r"(\w*class(es|_?names|_list)|labels|.+\.labels|label_?(map|list|names))\.txt|.+\.(names|labels|pbtxt)", re.I
+)
 _MAX_BYTES = 16 << 20
 
 
@@ -26,6 +30,17 @@ def nearby(listing: Listing, folders: Iterable[str], preferred: Sequence[str] = 
             found = [entry for entry in listing.listdir(folder) if _is_named_as_one(entry)]
             yield from (entry for name in preferred for entry in found if entry.name.lower() == name)
             yield from () if preferred else found
+
+
+def unclaimed(listing: Listing) -> list[str]:
+    """The paths of the files that are named as class lists are, and that no reader has taken."""
+    files = listing.with_suffix(".txt", ".names", ".labels", ".pbtxt", depth=ANY_DEPTH)
+    return [
+        file.path
+        for file in files
+        if file.path not in listing.claimed and _is_named_as_one(file)
+        if paths.suffix(file.path) != ".pbtxt" or label_map.is_one(text.decode(listing.head(file)))
+    ]
 
 
 def by_line(content: str) -> dict[CategoryId, str]:
@@ -66,6 +81,16 @@ def compare(listing: Listing, folders: Iterable[str], names: Mapping[int, str], 
                 )
             if shared:
                 listing.describe([entry.path])
+
+
+@contextlib.contextmanager
+def comparing(listing: Listing, path: str) -> Iterator[None]:
+    """For reading the classes of another split's file, whose faults do not keep this split from opening."""
+    listing.watch(path)
+    try:
+        yield
+    except DataError as error:
+        listing.note("splits_disagree", f"The class ids cannot be compared with another split's. {error}")
 
 
 def follow_training(listing: Listing, own: ClassMap, training: ClassMap, where: str) -> ClassMap:

@@ -82,7 +82,7 @@ def read(listing: Listing, file: Entry, names: Names, *, is_labels: bool) -> Tab
     """The table, if a column of the file names some of these images. `is_labels` is what the file's name says."""
     if paths.suffix(file.path) not in _SUFFIXES:
         return None
-    rows = list(_rows(listing, file))
+    rows = list(_rows(listing, file, names))
     headings = list(dict.fromkeys(column for row in rows for column in row))[:256]
     hits = {column: [row for row in spread(rows, 200) if names.folders(row.get(column, ""))] for column in headings}
     labels = [column for column in headings if _LABEL_COLUMN.fullmatch(column)]
@@ -102,7 +102,7 @@ def read(listing: Listing, file: Entry, names: Names, *, is_labels: bool) -> Tab
     return None
 
 
-def _rows(listing: Listing, file: Entry) -> Iterator[Row]:
+def _rows(listing: Listing, file: Entry, names: Names) -> Iterator[Row]:
     """A sample of the rows. Columns without a heading have their numbers."""
     suffix = paths.suffix(file.path)
     if suffix == ".json":
@@ -125,15 +125,15 @@ def _rows(listing: Listing, file: Entry) -> Iterator[Row]:
             else:
                 yield from (_cells(dict(zip(rows[0], row, strict=False))) for row in rows[1:])
     else:
-        yield from (_cells(_words(line)) for line in spread(lines, _SAMPLED_ROWS))
+        yield from (_cells(_words(line, names)) for line in spread(lines, _SAMPLED_ROWS))
 
 
-def _words(line: str) -> list[str]:
-    """A name that ends in an image's suffix may have spaces."""
-    match = signatures.IMAGE_NAME.search(line)
-    if match and not line.split()[0].isdigit():
-        return [line[: match.end()], *line[match.end() :].split()]
-    return line.split()
+def _words(line: str, names: Names) -> list[str]:
+    """A line's columns. It may start with a name that has spaces."""
+    words = line.split()
+    ends = (end for end in range(2, min(len(words), 8) + 1) if names.folders(" ".join(words[:end])))
+    end = 1 if names.folders(words[0]) or words[0].isdigit() else next(ends, 1)
+    return [" ".join(words[:end]), *words[end:]]
 
 
 def _items(content: Any) -> Iterator[Any]:

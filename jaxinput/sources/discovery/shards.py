@@ -41,7 +41,9 @@ def outweigh_images(listing: Listing, files: Sequence[Entry]) -> bool:
     groups = listing.by_suffix(ANY_DEPTH)
     pictures = [file for suffix in image_files.SUFFIXES for file in groups.get(suffix, ())]
     at_top = len(pictures) <= 8 and all(listing.relative(file.path).count("/") < 2 for file in pictures)
-    return not pictures or (at_top and sum(file.size for file in files) > 100 * sum(file.size for file in pictures))
+    are_numbered = all(re.search(r"-\d{5}", file.name) for file in files)
+    are_larger = sum(file.size for file in files) > 100 * sum(file.size for file in pictures)
+    return not pictures or (at_top and (are_numbered or are_larger))
 
 
 def in_split(listing: Listing, files: Sequence[Entry], split: str | None) -> list[Entry]:

@@ -128,7 +128,7 @@ _MASK_FOLDERS = re.compile("(mask|label|annotation|gt|gtfine|seg|groundtruth|seg
 _NO_DATA = re.compile(
     r"^_?(readme|licen[cs]e)|(submission|prediction|result).*\.(csv|json)$|\.(md|pdf|py|ipynb|sh)$", re.IGNORECASE
 )
-_SPLIT_LIST = _unread("Lists of splits", "To apply one, give it an image's path in each line, and pass split=.")
+_SPLIT_LIST = _unread("Lists of splits", "Here none applies by itself: choose its records with source.select.")
 _EMPTY = Reason("empty_annotations", "Empty annotation files", "Check that writing or copying finished.")
 _RENAMED = _unread("Annotation files under another suffix", "Rename them to have them read.")
 
@@ -163,12 +163,14 @@ def reason_for(listing: Listing, file: Entry) -> Reason:
         )
     if is_no_data(file.name):
         return OTHER_FILES
-    if suffix in (".txt", ".lst") and file.size and split_names.is_split(paths.stem(file.name)):
-        return _SPLIT_LIST
+    if suffix in (".txt", ".lst") and split_names.is_split(paths.stem(file.name)):
+        return _SPLIT_LIST if file.size else _EMPTY
     if signature := signature_of(listing, file):
         return signature.reason
     if suffix in (".xml", ".json", ".jsonl", ".csv") and not file.size:
         return _EMPTY
+    if paths.suffix(paths.stem(file.path)) in (".wav", ".mp4", ".tar", ".parquet", ".h5"):
+        return _other("Data files under another suffix", _RENAMED.advice)
     if paths.suffix(paths.stem(file.path)) in (".txt", ".xml", ".json") or not suffix:
         head = text.decode(listing.head(file))
         if YOLO_LINE.match(head) or VOC_ROOT.search(head) or COCO_KEY.search(head):

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.sources import paths
-from jaxinput.sources.discovery import signatures, split_names
-from jaxinput.sources.discovery.listing import OTHER_SPLIT, Listing, some
+from jaxinput.sources.discovery import image_files, signatures, split_names
+from jaxinput.sources.discovery.listing import ANY_DEPTH, OTHER_SPLIT, Listing, some
 from jaxinput.sources.discovery.split_names import is_split, means, mentioned
 from jaxinput.sources.storage import Entry
 
@@ -31,12 +31,11 @@ def choose(parts: Mapping[str, T], split: str | None, where: str) -> T:
     names = matching(parts, split)
     if len(names) == 1:
         return parts[names[0]]
-    choices = ", ".join(repr(name) for name in (names or list(parts))[:12])
     if names:
+        choices = ", ".join(map(repr, names[:12]))
         outside = " ('' stands for the files outside the others.)" if "" in names else ""
         raise DataError(f"This has several splits: {choices}. Pass one of them as split=.{outside}", where)
-    advice = f"It has: {choices}." if any(parts) else "It has no splits, so leave split= out."
-    raise ConfigError(f"{where} has no split {split!r}. {advice}")
+    raise ConfigError(f"{where} has no split {split!r}. {_choices(parts)}")
 
 
 def matching(names: Iterable[str], split: str | None) -> list[str]:
@@ -50,8 +49,8 @@ def matching(names: Iterable[str], split: str | None) -> list[str]:
 
 def select(listing: Listing, parts: Mapping[str, Sequence[str]], split: str | None, where: str | None = None) -> str:
     """The name that `choose` takes. The other parts' files and folders are set aside, and `check` compares them."""
-    if split is not None and not any(parts) and (hint := _hint_at_lists(listing)):
-        raise ConfigError(f"{where or listing.name} has no split {split!r}. {hint}")
+    if isinstance(split, str) and not matching(parts, split):
+        raise ConfigError(f"{where or listing.name} has no split {split!r}{_unread(listing, parts, split)}")
     chosen = choose({name: name for name in parts}, split, where or listing.name)
     listing.split = mentioned(chosen) or listing.split
     for name, members in parts.items():
@@ -141,11 +140,19 @@ def _has_more_of(split: str, name: str) -> bool:
     return means(split, name) and not extra & _SUBSETS and not any(map(mentioned, extra))
 
 
-def _hint_at_lists(listing: Listing) -> str:
-    names = [listing.relative(file.path) for file in listing.with_suffix(*_TABLES) if may_define(file.name)]
-    if not 0 < len(names) <= 16:
-        return ""
-    return f"It has no splits in a form that is read, though {some(names)} may define some. {WRITE_LISTS}"
+def _unread(listing: Listing, parts: Iterable[str], split: str) -> str:
+    """The end of the message for a split that is not there, with the files that might have been it."""
+    tables = [listing.relative(file.path) for file in listing.with_suffix(*_TABLES) if may_define(file.name)]
+    if not any(parts) and 0 < len(tables) <= 16 and image_files.count_named(listing, ANY_DEPTH):
+        return f". It has no splits in a form that is read, though {some(tables)} may define some. {WRITE_LISTS}"
+    names = (listing.relative(file.path) for file in image_files.others(listing) + listing.files()[:4096])
+    found = next((name for name in names if split_names.may_mention(name) and means(split, name)), None)
+    return f"{f', though {found!r} is named for it' if found else ''}. {_choices(parts)}"
+
+
+def _choices(names: Iterable[str]) -> str:
+    names = list(names)[:12]
+    return f"It has: {', '.join(map(repr, names))}." if any(names) else "It has no splits, so leave split= out."
 
 
 def _is_counterpart(other: str, name: str) -> bool:

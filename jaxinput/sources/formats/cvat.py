@@ -10,7 +10,7 @@ from jaxinput.errors import MAX_PIXELS, DataError
 from jaxinput.source import Source
 from jaxinput.sources import orientation, paths
 from jaxinput.sources.annotated_images import AnnotatedImages
-from jaxinput.sources.discovery import classes, delimited, image_files, named_images, pairing, splits, text
+from jaxinput.sources.discovery import class_lists, classes, delimited, image_files, named_images, pairing, splits, text
 from jaxinput.sources.discovery.listing import Listing, PathLike, spread
 from jaxinput.sources.formats import shapes_table
 from jaxinput.sources.formats.shapes_table import Shape, joined, points
@@ -43,15 +43,22 @@ def open(
     file, subset = splits.one_file(listing, every, None if has_subsets else split), split if has_subsets else None
     root = paths.parent(file.path)
 
-    def build() -> shapes_table.Built:
-        try:
-            return parse(delimited.text_of(listing, file, _MAX_BYTES), subset, file.path)
-        except DataError as error:
-            raise error.at(file.path) from None
+    def indexed(own: Entry) -> index_store.Index:
+        def build() -> shapes_table.Built:
+            try:
+                return parse(delimited.text_of(listing, own, _MAX_BYTES), subset, own.path)
+            except DataError as error:
+                raise error.at(own.path) from None
 
-    index = index_store.load(
-        "cvat-2", build, storage=listing.storage, root=root, files=[file], settings=[subset, listing.encoding]
-    )
+        folder, settings = paths.parent(own.path), [subset, listing.encoding]
+        return index_store.load("cvat-2", build, storage=listing.storage, root=folder, files=[own], settings=settings)
+
+    def classes_of(own: Entry) -> classes.ClassMap:
+        facts = indexed(own).metadata
+        declared = {name: name for name in facts["labels"] or sorted(facts["used"])}
+        return classes.resolve(declared, where=own.path, used=facts["used"], class_names=class_names)
+
+    index = indexed(file)
     listing.describe([file.path])
     facts, names = index.metadata, index.texts("files")
     spellings = [names]
@@ -60,8 +67,10 @@ def open(
     if facts["subset"]:
         listing.split = facts["subset"].lower()
         spellings = [[f"{facts['subset']}/{name}" for name in each] for each in spellings] + spellings
-    declared = {name: name for name in facts["labels"] or sorted(facts["used"])}
-    class_map = classes.resolve(declared, where=file.path, used=facts["used"], class_names=class_names)
+    class_map, training = classes_of(file), splits.counterparts(listing, file.path).get("train")
+    if class_names is None and training and (other := listing.find(training)):
+        with class_lists.comparing(listing, training):
+            class_map = class_lists.follow_training(listing, class_map, classes_of(other), training)
     pictures = named_images.find(listing, spellings, file.path, images)
     source = AnnotatedImages.of(
         listing, index, pictures, name=file.path, root=root, classes=class_map, exif=exif, check_sizes=check_sizes

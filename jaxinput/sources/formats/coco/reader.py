@@ -179,8 +179,7 @@ def _report_unannotated(listing: Listing, pictures: Sequence[Entry], others: Seq
 
 def _training_classes(listing: Listing, file: Entry, class_offset: int | None) -> classes.ClassMap | None:
     """The training split's file may be large, and writers put the categories at one of its ends."""
-    listing.watch(file.path)
-    try:
+    with class_lists.comparing(listing, file.path):
         facts = coco_json.categories_in(listing.peek_text(file.path, _END_BYTES))
         if facts is None and file.size > _END_BYTES:
             with contextlib.suppress(OSError):  # An object that is stored compressed has no ranges.
@@ -193,9 +192,7 @@ def _training_classes(listing: Listing, file: Entry, class_offset: int | None) -
         return classes.resolve(
             declared, where=file.path, parents=facts["parents"], class_offset=class_offset, quiet=True
         )
-    except DataError as error:
-        listing.note("splits_disagree", f"The class ids cannot be compared with the training split's. {error}")
-        return None
+    return None
 
 
 def _annotation_files(listing: Listing) -> list[Entry]:

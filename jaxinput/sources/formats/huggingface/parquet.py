@@ -101,7 +101,7 @@ def build(
     columns |= {f"{role}.places": np.array(places[role], np.int64) for role in PICTURES if role in roles.columns}
     every = metadata["used"]
     if not roles.names and any(isinstance(each, str) for each in every):
-        every = list({*every, *_categories(storage, others, roles, box_format)})
+        every = list({*every, *_categories(storage, others, roles, box_format, metadata["notes"])})
     return columns, {**metadata, "roles": roles.columns, "names": roles.names, "every": sorted(every, key=str)}
 
 
@@ -173,14 +173,19 @@ def _unpack(storage: Storage, file: Entry, group: int, column: str, path: str) -
         copy.writelines(values)
 
 
-def _categories(storage: Storage, files: Sequence[Entry], roles: Roles, box_format: str) -> list[Any]:
+def _categories(
+    storage: Storage, files: Sequence[Entry], roles: Roles, box_format: str, notes: dict[str, str]
+) -> list[Any]:
     """Those of the other splits, so that classes which are text get the same numbers in each."""
     records, column = table.Table(), roles.columns.get("objects") or roles.columns["label"]
     records.add_image(0, "")
     for file in files:
-        with contextlib.suppress(DataError), _opened(storage, file) as shard:
-            for row in shard.read([column]).to_pylist():
-                roles.add(records, 0, row, box_format)
+        try:
+            with _opened(storage, file) as shard:
+                for row in shard.read([column]).to_pylist():
+                    roles.add(records, 0, row, box_format)
+        except DataError as error:
+            notes["splits_disagree"] = f"The class ids cannot be compared with those of {file.name}. {error.cause}"
     return records.categories()
 
 

@@ -27,6 +27,8 @@ _MEDIA_SUFFIXES = {*image_files.SUFFIXES, ".xml", ".wav", ".flac", ".mp4", ".avi
 _NOTES_NAME = re.compile(r"(^(README|LICENSE|_SUCCESS)|\.(pbtxt|txt|json|csv|md|ya?ml|idx|index|config|py|sh))$", re.I)
 _SHARD = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)(.*)", re.I)
 _NO_RECORDS = Reason("unread_data", "Files that hold no records", "If they should, copy or write them again.")
+_OF_TFDS = re.compile(r".+\.labels\.txt|features\.json|dataset_info.+", re.I)
+_TFDS_FILES = Reason("unread_data", "TFDS's descriptions", "They apply only beside a dataset_info.json. Restore that.")
 _BESIDE_RECORDS = Reason("other_files", "Notes and tables beside the records")
 
 
@@ -141,6 +143,8 @@ def _record_files(listing: Listing) -> list[Entry]:
     if not entries:
         raise DataError("There is no TFRecord or ArrayRecord file here. Check the path.", listing.name)
     for entry in (entry for entry in candidates if not verdicts[entry]):
+        if _OF_TFDS.fullmatch(entry.name) and not listing.format_given:
+            listing.set_aside([entry.path], _TFDS_FILES)
         listing.set_aside([entry.path], _BESIDE_RECORDS if _NOTES_NAME.search(entry.name) else _NO_RECORDS)
     return entries
 

@@ -4,6 +4,7 @@ import msgspec
 
 from jaxinput.errors import DataError
 from jaxinput.sources import paths
+from jaxinput.sources.discovery import pairing
 from jaxinput.sources.discovery.listing import Listing
 
 INFO_NAME = "dataset_info.json"
@@ -47,7 +48,6 @@ def read_info(listing: Listing, folder: str) -> Info:
 
 def class_names(listing: Listing, folder: str, key: str, count: int | None) -> list[str]:
     """The names of a ClassLabel feature's values, from 0; their numbers if it has only a `count`."""
-    path = paths.join(folder, f"{key.replace('/', '-')}.labels.txt")
-    if listing.find(path):
-        return [line.strip() for line in listing.read_text(path).splitlines() if line.strip()]
+    if file := pairing.find(listing, folder, f"{key.replace('/', '-')}.labels.txt"):
+        return [line.strip() for line in listing.read_text(file.path).splitlines() if line.strip()]
     return [str(number) for number in range(count if count and count <= _MAX_CLASSES else 0)]

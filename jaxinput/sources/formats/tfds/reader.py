@@ -237,9 +237,11 @@ def _prepared_folders(listing: Listing, top: str, version: str = "*") -> list[st
         return [top]
     configs = [entry.path for entry in listing.listdir(top) if entry.is_dir]
     near = newest(top) or [path for found in listing.storage.map(newest, configs, near=top) for path in found]
-    if near or listing.reach == NEAR:
+    if near or version != "*":
         return near
-    deeper = [paths.parent(file.path) for file in listing.with_suffix(".json") if file.name == INFO_NAME]
+    # Two levels down, the shards would otherwise be taken for plain records.
+    infos = listing.with_suffix(".json", depth=2 if listing.reach == NEAR else None)
+    deeper = [paths.parent(file.path) for file in infos if file.name == INFO_NAME]
     return [
         folder
         for folder in deeper

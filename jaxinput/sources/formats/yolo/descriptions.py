@@ -58,7 +58,12 @@ def nearest(listing: Listing, deepest: int) -> list[Entry]:
 
 def find(listing: Listing) -> Description | None:
     files = nearest(listing, listing.reach)
-    if not files and len(listing.entries) == 1 and paths.suffix(listing.name) in (*_YAML_SUFFIXES, ".data"):
+    if (
+        not files
+        and len(listing.entries) == 1
+        and not listing.folder
+        and paths.suffix(listing.name) in (*_YAML_SUFFIXES, ".data")
+    ):
         files = listing.entries
     found = [read(listing, file) for file in files[:8]]
     if any(not each.is_darknet or (each.parts, each.names) != (found[0].parts, found[0].names) for each in found[1:]):
