@@ -9,6 +9,7 @@ Without it they take turns, with default workers, and count wall time. Run it on
 """
 
 import argparse
+import contextlib
 import functools
 import io
 import logging
@@ -66,11 +67,20 @@ def take(batches: Any, steps: int) -> None:
         next(batches)["valid"].block_until_ready()
 
 
+def threads_running() -> int:
+    """Those that wait for a core count too."""
+    count = 0
+    for path in Path("/proc/self/task").glob("*/stat"):
+        with contextlib.suppress(OSError):
+            count += path.read_text().rpartition(")")[2].split()[0] == "R"
+    return count
+
+
 def cpu_seconds(batches: Any, steps: int) -> float:
     """For that many steps. The buffers are full before and after, so exactly as many are built."""
     start, last = time.process_time(), -1.0
     take(batches, steps)
-    while time.process_time() - last > 0.0005:
+    while time.process_time() - last > 0.001 or threads_running() > 1:
         last = time.process_time()
         time.sleep(0.03)
     return last - start
