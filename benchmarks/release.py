@@ -120,7 +120,7 @@ def main() -> None:
     parser.add_argument("--against", type=Path, default=HERE, help="the other checkout")
     parser.add_argument("--only", nargs="+", help=f"presets, or {' and '.join(VARIANTS)}")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=0.35, help="of each side in a round")
+    parser.add_argument("--seconds", type=float, default=0.25, help="of each side in a round")
     parser.add_argument("--workers", type=int, help="by default, as the loader chooses")
     parser.add_argument("--together", action="store_true", help="both at once on one core, by CPU time")
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
@@ -145,7 +145,7 @@ def main() -> None:
 
     def compare(pair: list[tuple[Any, str]]) -> None:
         case = pair[0][1]
-        seconds(pair, 8)  # Compiles, and touches the buffers.
+        seconds(pair, 6)  # Compiles, and touches the buffers.
         steps = max(round(4 * arguments.seconds / max(seconds(pair, 4))), 2)
         rounds = [seconds(pair, steps) for _ in range(arguments.rounds)]
         ratios = sorted(own / other for own, other in rounds)

@@ -5,6 +5,7 @@ need no declaration, only `keep=`: `label_map`, `segment_map`, `depth`, `keypoin
 """
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
@@ -75,7 +76,7 @@ class Dense(Kind):
         shape = shape_of(value)
         if shape[:2] != size or len(shape) > 3 or 0 in shape:
             return f"it is {_described(value)}, and the image is {list(size)}. Give it the upright image's size"
-        return _fill_problem(value, self.fill, "biufV", "numbers")
+        return _fill_problem(_dtype(value), self.fill, "biufV", "numbers")
 
     def warped(self, key: str, value: Any, warp: Warp) -> Any:
         if not isinstance(value, DeferredMap):
@@ -97,7 +98,7 @@ class LabelMap(Kind):
     def problem(self, value: Any, size: Size) -> str | None:
         if shape_of(value) != size:
             return f"it is {_described(value)}, and the image is {list(size)}. Give it the upright image's size"
-        return _fill_problem(value, self.fill, "biu", "integers. For other values, use fields.Dense()")
+        return _fill_problem(_dtype(value), self.fill, "biu", "integers. For other values, use fields.Dense()")
 
     def warped(self, key: str, value: Any, warp: Warp) -> Any:
         if not isinstance(value, DeferredMap):
@@ -216,8 +217,8 @@ def _described(value: Any) -> str:
     return f"{_dtype(value)} {list(shape)}" if (shape := shape_of(value)) else type(value).__name__
 
 
-def _fill_problem(value: Any, fill: float, kinds: str, wanted: str) -> str | None:
-    dtype = _dtype(value)
+@functools.lru_cache(maxsize=64)
+def _fill_problem(dtype: np.dtype, fill: float, kinds: str, wanted: str) -> str | None:
     if dtype.kind not in kinds:
         return f"it is {dtype}. Give {wanted}"
     if dtype.kind in "biu":

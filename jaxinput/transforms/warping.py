@@ -252,8 +252,7 @@ def _scale_back(warp: Warp) -> float:
 
 
 def warn_of_undeclared(example: Example, warp: Warp, moved: dict[str, fields.Kind], *, in_place: bool) -> None:
-    geometry, per_instance = geometry_of(example), instance_keys(example)
-    for key in matching(geometry.kept, tuple(example)):
+    for key in matching(geometry_of(example).kept, tuple(example)):
         if key in moved or is_declared(example, key) or key in INSTANCE_KEYS or key in ("image", "video"):
             continue
         shape = shape_of(example[key])
@@ -261,7 +260,7 @@ def warn_of_undeclared(example: Example, warp: Warp, moved: dict[str, fields.Kin
             reason = f"{fields.STANDARD[key].problem(example[key], warp.size)}, or declare it in fields="
         elif warp.size in (shape[:2], shape[-2:]):
             reason = "it has no kind, though it has the image's size. Declare it in fields="
-        elif not in_place and len(shape) > 1 and shape[-1] in (2, 3) and key in per_instance:
+        elif not in_place and len(shape) > 1 and shape[-1] in (2, 3) and key in instance_keys(example):
             reason = "it has no kind, though it looks like points. Declare it in fields="
         else:
             continue
