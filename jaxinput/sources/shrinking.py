@@ -9,7 +9,7 @@ import simplejpeg
 from PIL import Image
 
 from jaxinput.errors import ConfigError, DataError
-from jaxinput.example import EXTRA_INSTANCE_KEYS, SHRUNK, Example, original_size, shape_of
+from jaxinput.example import SHRUNK, Example, original_size, shape_of
 from jaxinput.fields import STANDARD, Dense, Kind, LabelMap, Points, Target
 from jaxinput.image_paths import with_image_read
 from jaxinput.ops import codecs
@@ -54,14 +54,14 @@ class Shrink:
     def _check_fields(self, example: Example, size: Size) -> None:
         """Refuses what lies on the image, or seems to, and would not follow it."""
         for key in sorted(example.keys() - {"image", "masks", "boxes"}):
-            shape, per_instance = shape_of(example[key]), key in example.get(EXTRA_INSTANCE_KEYS, ())
+            shape = shape_of(example[key])
             if kind := self.kinds.get(key) or STANDARD.get(key):
                 if kind.moves and 0 not in shape and not _fits(kind, shape, size):
                     problem = kind.problem(example[key], size)
                     raise DataError(f"The field {key!r} cannot be shrunk as {type(kind).__name__}: {problem}.")
-            elif size in (shape[:2], shape[-2:]) or (per_instance and len(shape) > 1 and shape[-1] in (2, 3)):
+            elif size in (shape[:2], shape[-2:]) or (len(shape) > 1 and shape[-1] in (2, 3, 4)):
                 raise ConfigError(
-                    f"The field {key!r} seems to lie on the image, but has no kind. Give convert one, as in "
+                    f"The field {key!r} seems to lie on the image, but has no kind. Give jaxinput.convert one, as in "
                     f"fields={{{key!r}: fields.Dense()}}: LabelMap, Dense or Points to shrink it, or Plain to leave it."
                 )
 

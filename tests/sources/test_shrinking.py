@@ -158,6 +158,9 @@ def test_fields_of_ones_own_need_a_kind(tmp_path):
     data = [{"image": np.zeros((400, 40, 3), np.uint8), "heat": heat, "tip": np.array([100.0, 10])}]
     with pytest.raises(ConfigError, match="'heat' seems to lie on the image"):
         convert(data, tmp_path / "a", max_side=SIDE)
+    for width in (2, 3, 4):
+        with pytest.raises(ConfigError, match="'marks' seems to lie on the image"):
+            Shrink(SIDE, 85, {})({"image": data[0]["image"], "marks": np.ones((5, width))})
     example = shrunk(tmp_path / "b", data, fields={"heat": fields.Dense(), "tip": fields.Points()})[0]
     np.testing.assert_array_equal(example["heat"], heat[1::2, 1::2])
     assert example["tip"].tolist() == [50, 5]
