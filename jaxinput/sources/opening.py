@@ -161,10 +161,12 @@ def _recognise(listing: Listing) -> str:
 def _without_strays(listing: Listing, name: str) -> str:
     """A few label files without images do not outweigh data in a format that is asked later."""
     files = listing.with_suffix(_FILE_FOR_EACH_IMAGE[name]) if name in _FILE_FOR_EACH_IMAGE else []
-    found = [(file, signatures.signature_of(listing, file)) for file in files] if len(files) <= _MOST_STRAYS else []
-    strays = {image_files.stem_key(file) for file, signature in found if signature and signature.per_image}
-    pictures = listing.with_suffix(*image_files.SUFFIXES, depth=ANY_DEPTH) if strays else []
-    if not strays or not strays.isdisjoint(map(image_files.stem_key, pictures)):
+    if not 0 < len(files) <= _MOST_STRAYS:
+        return name
+    pictures = listing.with_suffix(*image_files.SUFFIXES, depth=ANY_DEPTH)
+    if not set(map(image_files.stem_key, files)).isdisjoint(map(image_files.stem_key, pictures)):
+        return name
+    if not any((signature := signatures.signature_of(listing, file)) and signature.per_image for file in files):
         return name
     later = (other for row in formats.rows()[_ANNOTATED_ROWS:-1] for other in row)
     return next((other for other in later if formats.get(other).recognises(listing)), name)

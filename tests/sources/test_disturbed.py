@@ -206,6 +206,18 @@ def test_classes_that_are_lost_with_the_training_split_are_reported(tmp_path, la
     assert "class ids may not be" in outcome(write(tmp_path, files), "val")[1]
 
 
+@pytest.mark.parametrize("layout", ["cvat", "parquet", "webdataset", "hdf5", "wav"])
+@pytest.mark.parametrize("name", ["stray.xml", "stray.txt"])
+def test_a_stray_label_file_does_not_decide_the_format(tmp_path, layout, name):
+    found, said = outcome(write(tmp_path, drawn.LAYOUTS[layout] | {name: TELLING_STRAYS[name]}), "val")
+    assert found == drawn.expected(layout, "val") and name in said
+
+
+def test_a_wrapped_tfds_folder_is_not_read_as_plain_records(tmp_path):
+    write(tmp_path / "download", drawn.LAYOUTS["tfds"])
+    assert outcome(tmp_path, "val") == (drawn.expected("tfds", "val"), "")
+
+
 def test_cvat_tasks_with_their_labels_in_other_orders_follow_the_training_split(tmp_path):
     files = dict(drawn.LAYOUTS["cvat"])
     files["val/annotations.xml"] = (
