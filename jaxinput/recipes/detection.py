@@ -8,7 +8,6 @@ from jaxinput.ops.box_formats import Order
 from jaxinput.recipes.base import Mode
 from jaxinput.recipes.buckets import Buckets
 from jaxinput.recipes.detection_styles import DetectionStyle
-from jaxinput.recipes.detectors import Detector
 from jaxinput.recipes.fitting import require_one_of
 from jaxinput.settings import Count, height_width
 from jaxinput.source import Source
@@ -18,7 +17,7 @@ _INSTANCE_FIELDS = ("masks", "keypoints", "quads")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Detection(Detector, DetectionStyle):
+class Detection(DetectionStyle):
     """`images`, `boxes` and `classes` for DETR, RT-DETR, YOLO and their like. Unused slots are 0; crowds are left out.
 
     `keep=` adds "masks", "keypoints" or "quads".
@@ -44,7 +43,7 @@ class Detection(Detector, DetectionStyle):
             t.Decode(masks="masks" in self.keep, scaled=self.scaled_decoding),
             self._clean_boxes(mode),
             t.DropCrowds(),
-            *geometry(flip, self._normalize(), train=train),
+            *geometry(flip, train=train),
             t.DownsampleMasks(stride=self.mask_stride) if labelled and self.mask_stride > 1 else None,
             self._pad_instances(fill=0),
             t.FormatBoxes(box_format=self.box_format, normalized_boxes=self.normalized_boxes),

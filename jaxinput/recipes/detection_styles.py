@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from typing import Literal
 
 from jaxinput import transforms as t
-from jaxinput.settings import Count, Natural, Probability, Settings, Size, height_width, refuse_unused
+from jaxinput.recipes.detectors import Detector
+from jaxinput.settings import Count, Natural, Probability, Size, height_width, refuse_unused
 from jaxinput.transforms.affine import Degrees
 from jaxinput.transforms.base import Transform
 
@@ -16,8 +17,8 @@ _OWN_SETTINGS = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DetectionStyle(Settings):
-    """The settings of `Detection`'s pictures.
+class DetectionStyle(Detector):
+    """The part of `Detection` that makes its pictures.
 
     Attributes:
         style: Whose resize and augmentation.
@@ -43,24 +44,24 @@ class DetectionStyle(Settings):
         for style in _OWN_SETTINGS.keys() - {self.style}:
             refuse_unused(self, _OWN_SETTINGS[style], f'with style="{self.style}". It needs style="{style}"')
 
-    def _detr(self, flip: Transform | None, normalize: Transform, *, train: bool) -> Iterable[Transform | None]:
+    def _detr(self, flip: Transform | None, *, train: bool) -> Iterable[Transform | None]:
         short, long = sorted(height_width(self.image_size))
         sides = tuple(max(short * share // 25, 1) for share in range(15 if train else 25, 26))
         yield flip
         yield t.RandomSizeCrop() if train else None
         yield t.MultiScale(short_sides=sides, max_side=long)
-        yield normalize
+        yield self._normalize()
         square = train and not self.orientation_buckets
         yield t.PadWithSizes(image_size=long if square else None, pixel_mask=self.pixel_mask)
 
-    def _rt_detr(self, flip: Transform | None, normalize: Transform, *, train: bool) -> Iterable[Transform | None]:
+    def _rt_detr(self, flip: Transform | None, *, train: bool) -> Iterable[Transform | None]:
         yield t.PhotometricDistort() if train else None
         yield flip
         yield (t.RandomZoomCrop if train else t.Squeeze)(image_size=self.image_size, interpolation="antialias")
         yield t.DropSmallBoxes(min_side=1) if train else None
-        yield normalize
+        yield self._normalize()
 
-    def _yolo(self, flip: Transform | None, normalize: Transform, *, train: bool) -> Iterable[Transform | None]:
+    def _yolo(self, flip: Transform | None, *, train: bool) -> Iterable[Transform | None]:
         size, group, until = height_width(self.image_size), self.partner_group, self.mosaic_until_step
         if train:
             yield t.FitLongSide(name="fit", image_size=size)
@@ -74,4 +75,4 @@ class DetectionStyle(Settings):
             yield from (t.RandomHSV(), flip)
         else:
             yield t.Letterbox(image_size=size, round_up=True)
-        yield normalize
+        yield self._normalize()
