@@ -163,8 +163,10 @@ def require_av() -> Any:
 @contextlib.contextmanager
 def _opened(opener: Opener) -> Iterator[tuple[Any, Any]]:
     av = require_av()
+    # Tags need not be UTF-8. From 19 on, PyAV accepts that and has no such option.
+    lenient = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
     try:
-        with av.open(opener(), "r", container_options=_CONTAINERS, metadata_errors="ignore") as container:
+        with av.open(opener(), "r", container_options=_CONTAINERS, **lenient) as container:
             stream = container.streams.best("video")
             if stream is None or stream.codec_context is None:
                 raise DataError("The file has no video that can be decoded.")
