@@ -20,8 +20,11 @@ MAX_ATTEMPTS = 32
 # After these, a substitute may come from any bucket, since a small one can be bad throughout.
 _OWN_BUCKET_ATTEMPTS = 4
 # Rows go through the stages together for about this long, which bounds the memory that their pixels take.
-_TOGETHER_SECONDS, _MOST_TOGETHER = 0.04, 64
+_TOGETHER_SECONDS, _MOST_TOGETHER, _MOST_FUSED = 0.04, 16, 64
+# Earlier rows' time says nothing of a sudden large photograph, so this many encoded bytes end such a run too.
+_TOGETHER_BYTES = 4 << 20
 Job = tuple[int, Row]
+_Read = tuple[Job, int, Any]  # With its place in the buffers, and its record or error.
 
 
 class Filling(NamedTuple):
@@ -46,21 +49,19 @@ class Filling(NamedTuple):
         thread.fetch(pipeline.source, [record for record, _ in jobs])
         shared = Shared(pipeline.group_rows) if pipeline.group_rows > 1 else None
         fused = pipeline.fused
-        if fused and self.schema.fields.keys() != fused.fields | {"valid", "index"}:
+        fields = self.schema.fields
+        if fused and (fields.keys() != fused.fields | {"valid", "index"} or fields["labels"].shape):
             fused = None
         while jobs:
             count, start = max(int(_TOGETHER_SECONDS / thread.seconds_per_row), 1), time.perf_counter()
+            count = min(count, _MOST_FUSED if fused else _MOST_TOGETHER)
             some, jobs, ats, places = jobs[:count], jobs[count:], places[:count], places[count:]
-            left = (
-                self._fused(fused, some, ats)
-                if fused
-                else zip(some, ats, pipeline.run_all(some, thread, shared), strict=True)
-            )
-            for (record, row), at, result in left:
-                self._fill_row(record, row, result, at, skipped)
             if shared:
+                self._fill_rows(some, ats, pipeline.run_all(some, thread, shared), skipped)
                 shared.trim()
-            thread.seconds_per_row = max((time.perf_counter() - start) / len(some), _TOGETHER_SECONDS / _MOST_TOGETHER)
+            else:
+                self._fill_alone(fused, list(zip(some, ats, pipeline.read_all(some, thread), strict=True)), skipped)
+            thread.seconds_per_row = max((time.perf_counter() - start) / len(some), _TOGETHER_SECONDS / _MOST_FUSED)
 
     def write(self, example: Example, record: int, at: int) -> None:
         self.thread.enter(WRITE)
@@ -70,12 +71,22 @@ class Filling(NamedTuple):
         except Exception as error:
             raise located(error, locate(self.pipeline.source, record), WRITE) from error.__cause__
 
-    def _fused(self, fused: FusedCrops, jobs: list[Job], places: list[int]) -> list[tuple[Job, int, Any]]:
-        """Writes the rows that `fused` takes. Gives the others, with their places and their results."""
-        pipeline, thread, out, plan = self.pipeline, self.thread, self.out, self.pipeline.plan
-        examples, taken = pipeline.read_all(jobs, thread), []
+    def _fill_alone(self, fused: FusedCrops | None, read: list[_Read], skipped: list[str]) -> None:
+        """For rows that share no record."""
+        for run in _runs(read, _MOST_FUSED):
+            for left in _runs(self._fused(fused, run) if fused else run, _MOST_TOGETHER):
+                jobs, places, examples = map(list, zip(*left, strict=True))
+                self._fill_rows(jobs, places, self.pipeline.transformed(examples, jobs, self.thread), skipped)
+
+    def _fill_rows(self, jobs: list[Job], places: list[int], results: list[Any], skipped: list[str]) -> None:
+        for (record, row), at, result in zip(jobs, places, results, strict=True):
+            self._fill_row(record, row, result, at, skipped)
+
+    def _fused(self, fused: FusedCrops, read: list[_Read]) -> list[_Read]:
+        """Writes the rows that `fused` takes, and gives the others."""
+        thread, out, plan, taken = self.thread, self.out, self.pipeline.plan, []
         thread.enter(fused.decode.name)
-        for (record, row), at, example in zip(jobs, places, examples, strict=True):
+        for (record, row), at, example in read:
             thread.take(record)
             try:
                 if type(example) is dict and (pixels := fused.pixels(example)) is not None:
@@ -89,9 +100,7 @@ class Filling(NamedTuple):
             uniform = functools.partial(seeds.uniform, plan.seed, positions)
             written = set(fused.write(pictures, labels, uniform, out, ats))
             out["valid"][ats], out["index"][ats] = True, records
-        left = [number for number, at in enumerate(places) if at not in written]
-        results = pipeline.transformed([examples[n] for n in left], [jobs[n] for n in left], thread) if left else []
-        return [(jobs[number], places[number], result) for number, result in zip(left, results, strict=True)]
+        return [each for each in read if each[1] not in written]
 
     def _fill_row(self, record: int, row: Row, result: Example | Exception, at: int, skipped: list[str]) -> None:
         """Writes the record's `result`, or what takes its place if it is bad."""
@@ -125,6 +134,17 @@ def attempts_with(pipeline: Pipeline, record: int, row: Row) -> Iterator[Row]:
             yield row
         attempts = (row._replace(attempt=attempt) for attempt in range(1, MAX_ATTEMPTS + 1))
         yield from (attempt for attempt in attempts if _substitute(plan, attempt) == record)
+
+
+def _runs(read: list[_Read], most: int) -> Iterator[list[_Read]]:
+    """The rows in runs that may be decoded together."""
+    start = size = 0
+    for stop, (_, _, example) in enumerate(read, 1):
+        image = example.get("image") if type(example) is dict else None
+        size += len(image) if type(image) is bytes else 0
+        if size >= _TOGETHER_BYTES or stop in (start + most, len(read)):
+            yield read[start:stop]
+            start, size = stop, 0
 
 
 def _substitute(plan: Plan, row: Row) -> int:

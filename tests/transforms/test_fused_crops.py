@@ -8,6 +8,7 @@ from PIL import Image
 
 from jaxinput import DataError, Loader, recipes
 from jaxinput.loading import seeds
+from jaxinput.loading.thread_state import ThreadState
 from jaxinput.transforms.fused_crops import FusedCrops
 from tests.promises import assert_same
 
@@ -66,6 +67,25 @@ def test_a_bad_record_is_named():
     source = [*records()[:7], {"image": b"no picture", "label": 0}]
     with pytest.raises(DataError, match=r"^record 7: "):
         Loader(source, recipes.Classification(image_size=8), global_batch_size=8).batch_at(0)
+
+
+def test_a_class_is_not_spread_over_a_vector():
+    source = [{"image": np.zeros((8, 8, 3), np.uint8), "label": label} for label in (np.int32([0, 1, 1]), *range(7))]
+    with pytest.raises(DataError, match="The field 'labels' is int32"):
+        Loader(source, recipes.Classification(image_size=8), global_batch_size=8, mode="eval").batch_at(0)
+
+
+@pytest.mark.parametrize("settings", [{}, {"keep": ["name"]}], ids=["fused", "listed"])
+def test_large_files_after_small_ones_are_not_decoded_together(settings, monkeypatch):
+    large = encoded(np.zeros((8, 8, 3), np.uint8), "PNG") + bytes(2 << 20)
+    source = [{"image": large, "label": 0, **dict.fromkeys(settings.get("keep", ()), 1)}] * 8
+    builder = Loader(source, recipes.Classification(image_size=8, **settings), global_batch_size=8).builder
+    builder.learn(0, rows := np.arange(8))
+    (schema,), thread, stages = builder.schemas.values(), ThreadState(), []
+    thread.seconds_per_row = 1e-6
+    monkeypatch.setattr(thread, "enter", stages.append)
+    assert builder.fill(0, rows, schema.views(np.empty(schema.nbytes(8), np.uint8), 8), 0, thread).error is None
+    assert stages.count("decode") == 4
 
 
 def test_draws_for_many_positions_are_the_generators():
