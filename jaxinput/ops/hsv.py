@@ -86,11 +86,10 @@ def _draw(
     stream: bool,
 ) -> None:
     """Each stored row is scaled once, into a plane for each channel, so that all the arithmetic is on whole vectors."""
-    top, left, height, width = rectangle
     _check(rectangle, out)
     if not (0 <= down[2] <= down[3] < len(pixels) and 0 <= across[2] <= across[3] < pixels.shape[1] // 3):
         raise ValueError("The sampling reaches outside the stored picture.")
-    padded = width + -width % 16
+    padded = rectangle[3] + -rectangle[3] % 16
     offsets, shares = np.empty(padded, np.uint32), np.empty(padded, _f32)
     for x in range(padded):
         place = _place(across, x)
@@ -98,6 +97,26 @@ def _draw(
     begin, end = 3 * across[2], 3 * across[3] + 3
     stored, pairs = np.zeros(end - begin + 5, np.uint8), np.empty(2 * padded, np.uint32)
     planes, held, line = np.empty((2, 3, padded), _f32), np.full(2, -1), np.empty(3 * padded, out.dtype)
+    columns, buffers = (begin, end, offsets, shares), (stored, pairs, planes, held, line)
+    _draw_rows(pixels, down, columns, thirds, amounts, tone, buffers, out, rectangle, stream)
+    simd.fence()
+
+
+@inner_kernel  # Counting a reference would wait for every streamed write.
+def _draw_rows(
+    pixels: np.ndarray,
+    down: Line,
+    columns: tuple[int, int, np.ndarray, np.ndarray],
+    thirds: int,
+    amounts: _Amounts,
+    tone: np.ndarray,
+    buffers: tuple[np.ndarray, ...],
+    out: np.ndarray,
+    rectangle: Rectangle,
+    stream: bool,
+) -> None:
+    (begin, end, offsets, shares), (stored, pairs, planes, held, line) = columns, buffers
+    top, left, height, width = rectangle
     for y in range(height):
         place = _place(down, y)
         upper, lower = int(place), min(int(place) + 1, down[3])
@@ -107,7 +126,6 @@ def _draw(
                 _scale(pixels[row, begin:end], stored, offsets, shares, thirds, pairs, planes[row % 2])
         _finish(planes[upper % 2], planes[lower % 2], _f32(place - upper), amounts, tone, line)
         _send(line.view(np.uint8), out[top + y, 3 * left : 3 * (left + width)].view(np.uint8), stream)
-    simd.fence()
 
 
 @kernel
@@ -121,11 +139,17 @@ def _surround(
     stream: bool,
 ) -> None:
     """Paints `canvas` but for the `covered` rectangles, which are in order from the left."""
-    top, left, height, width = canvas
     _check(canvas, out)
-    levels, line = _changed(colour[0], colour[1], colour[2], amounts), np.empty(3 * width, out.dtype)
-    for x in range(3 * width):
+    levels, line = _changed(colour[0], colour[1], colour[2], amounts), np.empty(3 * canvas[3], out.dtype)
+    for x in range(len(line)):
         line[x] = _f32(levels[x % 3]) * tone[0, x % 3] + tone[1, x % 3]
+    _surround_rows(covered, line, out, canvas, stream)
+    simd.fence()
+
+
+@inner_kernel
+def _surround_rows(covered: np.ndarray, line: np.ndarray, out: np.ndarray, canvas: Rectangle, stream: bool) -> None:
+    top, left, height, width = canvas
     for y in range(top, top + height):
         x, row = left, out[y, : 3 * (left + width)]
         for n in range(len(covered)):
@@ -133,10 +157,9 @@ def _surround(
                 _send(line.view(np.uint8), row[3 * x : 3 * covered[n, 1]].view(np.uint8), stream)
                 x = max(x, covered[n, 1] + covered[n, 3])
         _send(line.view(np.uint8), row[3 * x :].view(np.uint8), stream)
-    simd.fence()
 
 
-@kernel
+@inner_kernel
 def _check(rectangle: Rectangle, out: np.ndarray) -> None:
     top, left, height, width = rectangle
     if min(rectangle) < 0 or top + height > out.shape[0] or 3 * (left + width) > out.shape[1]:
@@ -237,16 +260,16 @@ def _changed(r: np.float32, g: np.float32, b: np.float32, amounts: _Amounts) -> 
     )
 
 
-@kernel
+@inner_kernel
 def _below(top: np.float32, span: np.float32, turned: np.float32) -> np.float32:
     return _smaller(_larger(top - turned, _f32(0)), span)
 
 
-@kernel
+@inner_kernel
 def _larger(a: np.float32, b: np.float32) -> np.float32:
     return a if a > b else b
 
 
-@kernel
+@inner_kernel
 def _smaller(a: np.float32, b: np.float32) -> np.float32:
     return a if a < b else b
