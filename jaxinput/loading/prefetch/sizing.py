@@ -12,7 +12,7 @@ from jaxinput.parallel.processes import WORKER_BYTES
 _MAX_THREADS = 16  # That compute in one process. More would only wait for its GIL.
 _MAX_HOST_THREADS = 2**14
 _IDLE_WORKER_BYTES = 16 << 20
-_UNIT_BYTES, _UNIT_ROWS = 64 << 20, 256
+_UNIT_BYTES, _UNIT_ROWS = 128 << 20, 256
 _REMOTE_READS = 128
 #: Batches that the program is expected to hold: the one in use, the one before, and one that JAX has yet to release.
 _HELD = 3
