@@ -128,6 +128,6 @@ class Sizing:
             threads=Threads(threads, total, readers),
             unit_rows=unit_rows,
             units_per_step=units,
-            depth=min(max(2 * total * processes, units), steps_ahead * units),
+            depth=min(max((total + threads) * processes, units), steps_ahead * units),
             ready=ready,
         )
