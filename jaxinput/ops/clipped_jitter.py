@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxinput.ops import colour_jitter
 from jaxinput.ops.jit import kernel
-from jaxinput.ops.render import PLAIN
+from jaxinput.ops.scanlines import PLAIN
 
 _BRIGHTNESS, _CONTRAST, _SATURATION, _HUE = range(4)
 _f32 = np.float32

@@ -11,6 +11,7 @@ from numba import types
 
 from jaxinput.ops import simd
 from jaxinput.ops.jit import inner_kernel, kernel
+from jaxinput.ops.scanlines import send
 
 _f32 = np.float32
 _Amounts = tuple[np.float32, np.float32, np.float32]
@@ -125,7 +126,7 @@ def _draw_rows(
                 held[row % 2] = row
                 _scale(pixels[row, begin:end], stored, offsets, shares, thirds, pairs, planes[row % 2])
         _finish(planes[upper % 2], planes[lower % 2], _f32(place - upper), amounts, tone, line)
-        _send(line.view(np.uint8), out[top + y, 3 * left : 3 * (left + width)].view(np.uint8), stream)
+        send(line.view(np.uint8), out[top + y, 3 * left : 3 * (left + width)].view(np.uint8), 0, stream)
 
 
 @kernel
@@ -154,9 +155,9 @@ def _surround_rows(covered: np.ndarray, line: np.ndarray, out: np.ndarray, canva
         x, row = left, out[y, : 3 * (left + width)]
         for n in range(len(covered)):
             if covered[n, 0] <= y < covered[n, 0] + covered[n, 2]:
-                _send(line.view(np.uint8), row[3 * x : 3 * covered[n, 1]].view(np.uint8), stream)
+                send(line.view(np.uint8), row[3 * x : 3 * covered[n, 1]].view(np.uint8), 0, stream)
                 x = max(x, covered[n, 1] + covered[n, 3])
-        _send(line.view(np.uint8), row[3 * x :].view(np.uint8), stream)
+        send(line.view(np.uint8), row[3 * x :].view(np.uint8), 0, stream)
 
 
 @inner_kernel
@@ -213,19 +214,6 @@ def _finish(
         line[3 * x] = _f32(red) * scale[0] + bias[0]
         line[3 * x + 1] = _f32(green) * scale[1] + bias[1]
         line[3 * x + 2] = _f32(blue) * scale[2] + bias[2]
-
-
-@inner_kernel
-def _send(source: np.ndarray, out: np.ndarray, stream: bool) -> None:
-    head = min(simd.to_boundary(out), len(out)) if stream else len(out)
-    tail = head + (len(out) - head) // 64 * 64
-    for x in range(head):
-        out[x] = source[x]
-    for x in range(head, tail, 64):
-        simd.stream(out, x, source, x)
-    rest, into = source[tail:], out[tail:]
-    for x in range(len(into)):
-        into[x] = rest[x]
 
 
 @simd.intrinsic

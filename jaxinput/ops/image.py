@@ -13,8 +13,10 @@ from jaxinput.ops import codecs, colour_jitter
 from jaxinput.ops.deferred import Deferred, Expander
 from jaxinput.ops.jpeg import Jpeg
 from jaxinput.ops.picture import Picture, Size, fill_outside
-from jaxinput.ops.render import PLAIN, render, render_projected
+from jaxinput.ops.render import render
+from jaxinput.ops.render_projected import render_projected
 from jaxinput.ops.sampling import Axis, Method
+from jaxinput.ops.scanlines import PLAIN
 from jaxinput.ops.scratch import is_scratch, scratch
 
 _UINT8, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)

@@ -2,16 +2,18 @@
 
 Without fast-math every float32 operation is rounded in the order written, which the matcher's ties and the
 promise of equal batches on unequal processors both rest on. Numba checks a cached kernel against its own file
-only, so a kernel calls no kernel of another file.
+only, so a kernel calls code of another file only if that is in `_SHARED`.
 """
 
 import contextlib
 import functools
+import hashlib
 import importlib
 import logging
 import os
 import pickle
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -20,6 +22,7 @@ from numba.core.caching import FunctionCache
 F = TypeVar("F", bound=Callable[..., Any])
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
+_SHARED = ("simd.py", "vectors.py", "scanlines.py", "jpeg/instructions.py")
 _kernels: list[Any] = []
 
 
@@ -40,9 +43,17 @@ class _Cache(FunctionCache):
             self._forget()  # The index is written first, and might now name the code of an earlier release.
             _warn_of_no_cache()
 
+    def _index_key(self, sig: Any, codegen: Any) -> Any:
+        return super()._index_key(sig, codegen), _shared_digest()
+
     def _forget(self) -> None:
         with contextlib.suppress(AttributeError, OSError):
             os.unlink(self._cache_file._index_path)
+
+
+@functools.cache
+def _shared_digest() -> str:
+    return hashlib.sha256(b"".join((Path(__file__).parent / name).read_bytes() for name in _SHARED)).hexdigest()
 
 
 @functools.cache

@@ -1,7 +1,4 @@
-"""The few vector instructions that Numba's own vectoriser cannot reach. None checks bounds.
-
-Numba does not notice a change here or in `vectors` when it loads a cached kernel: delete `__pycache__` after editing.
-"""
+"""The few vector instructions that Numba's own vectoriser cannot reach. None checks bounds."""
 
 import functools
 from typing import Any

@@ -1,7 +1,4 @@
-"""The decoder's vector code. Its arithmetic is libjpeg-turbo's, down to where a sum wraps and where it is clipped.
-
-Numba does not notice a change here or in `vectors` when it loads a cached kernel: delete `__pycache__` after editing.
-"""
+"""The decoder's vector code. Its arithmetic is libjpeg-turbo's, down to where sums wrap and are clipped."""
 
 import functools
 import operator
