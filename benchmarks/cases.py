@@ -90,7 +90,7 @@ def jaxinput_timers(box_data: Path, mask_data: Path, scratch: Path) -> dict[str,
     return {
         "floor": lambda: floor(boxes),
         "d0": lambda: timer("efficientdet_d0", boxes),
-        "ssd": lambda: timer("ssd", boxes),
+        "ssd": lambda: timer("ssd", boxes, class_ids=tuple(range(1, 91))),  # Also those that COCO skips.
         "retinanet": lambda: timer("retinanet", boxes),
         "mask_rcnn": lambda: timer("mask_rcnn", jaxinput.open_source(mask_data)),
         "compact": lambda: timer("efficientdet_d0", boxes, compact=True),
