@@ -301,3 +301,12 @@ def test_tables_of_classes_as_spreadsheets_save_them(tmp_path, table, names):
     files = {"images/a.jpg": picture(), "masks/a.png": encode(np.eye(20, 40, dtype=np.uint8), "PNG")}
     source = open_source(write(tmp_path, {**files, "class_dict.csv": table}))
     assert (list(source.class_names.values()), "unread_class_list" in source.notes) == (names, not names)
+
+
+def test_a_split_without_maps_has_the_ids_of_its_own_folder(tmp_path):
+    for name in ("train/a.jpg", "train_masks/a_mask.png", "test/b.jpg"):
+        (tmp_path / name).parent.mkdir()
+        Image.fromarray(np.eye(16, dtype=np.uint8) * 255).save(tmp_path / name)
+    assert jaxinput.open_source(tmp_path, split="train").id_at(0) == "a"
+    for source in (jaxinput.open_source(tmp_path, split="test"), jaxinput.open_source(tmp_path / "test")):
+        assert source.id_at(0) == "b.jpg"

@@ -70,8 +70,10 @@ def open(
         )
     places = _in_split(listing, pairs, split)
     pictures = [pairs.pictures[place] for place in places]
+    has_maps = any(files[place] for files in pairs.maps.values() for place in places)
+    kind = "label-maps-1" if has_maps else "without-maps-1"
     index = index_store.load(
-        "label-maps-1", lambda: _build(root, pictures), storage=listing.storage, root=root, listed=pictures
+        kind, lambda: _build(root, pictures, has_maps), storage=listing.storage, root=root, listed=pictures
     )
     names: dict[int, str] = {}
     found = {}
@@ -194,8 +196,10 @@ def _coding(listing: Listing, files: list[Entry], colours: Any, coding: str) -> 
     return codings.judge(listing, files, listing.root, listed, coding)
 
 
-def _build(root: str, pictures: list[Entry]) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+def _build(root: str, pictures: list[Entry], has_maps: bool) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """A split without maps is a plain folder of images, and has the ids of one."""
     found, top = table.Table(), paths.common_folder(picture.path for picture in pictures)
     for picture in pictures:
-        found.add_image(paths.stem(paths.relative(picture.path, top)), paths.relative(picture.path, root))
+        name = paths.relative(picture.path, top)
+        found.add_image(paths.stem(name) if has_maps else name, paths.relative(picture.path, root))
     return found.finish()
