@@ -16,6 +16,7 @@ from jaxinput.ops import codecs
 from jaxinput.ops.mask_codecs import nearest_resized, resized_mask
 from jaxinput.ops.picture import Size
 from jaxinput.ops.stored_maps import StoredMap
+from jaxinput.ops.warp_parts import Resize, projected
 from jaxinput.source import Source, image_size
 from jaxinput.sources.discovery.listing import spread
 
@@ -89,7 +90,8 @@ def resized_annotations(example: Example, size: Size, new_size: Size, kinds: Map
     """Nothing is clipped or dropped. Maps are resampled by nearest neighbour, and only when they are used."""
     result, factors = dict(example), np.divide(new_size, size)
     if "boxes" in example:
-        result["boxes"] = np.asarray(example["boxes"], np.float64).reshape(-1, 4) * np.tile(factors, 2)
+        corners = np.asarray(example["boxes"], np.float64).reshape(-1, 2, 2)  # As points, they are not rounded.
+        result["boxes"] = projected(Resize(size, new_size, "bilinear").matrix(), corners).reshape(-1, 4)
     if "areas" in example:
         result["areas"] = (np.asarray(example["areas"]) * factors.prod()).astype(np.float32)
     if isinstance(example.get("masks"), list | tuple | np.ndarray):  # Not those that a transform has taken up.
