@@ -14,14 +14,13 @@ from tests.sources.test_cloud_storage import cloud, upload  # noqa: F401
 av = pytest.importorskip("av")
 
 
-def encoded(count=40, format="mp4", codec="libx264"):
+def encoded(count=40, format="mp4", codec="libx264", options=None, edit=list):
+    options = {"g": "10", "bf": "2", "b_strategy": "0", **(options or {})}
+    scene = noise(8, 64).repeat(4, 0).repeat(4, 1)
+    frames = [av.VideoFrame.from_ndarray(np.roll(scene, n, 1)[:, :96].copy(), format="rgb24") for n in range(count)]
     with av.open(file := io.BytesIO(), "w", format=format) as container:
-        stream = container.add_stream(
-            codec, rate=25, width=48, height=32, options={"g": "10", "bf": "2", "b_strategy": "0"}
-        )
-        for number in range(count):
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.roll(noise(32, 48), number, 1), format="rgb24")))
-        container.mux(stream.encode())
+        stream = container.add_stream(codec, rate=25, width=96, height=32, options=options)
+        container.mux(edit([packet for frame in [*frames, None] for packet in stream.encode(frame)]))
     return file.getvalue()
 
 
@@ -61,12 +60,53 @@ def test_the_rotation_tag_is_followed(shared):
     assert [video.timeline.turns for video in videos] == [0, 3, 2, 1]
 
 
-@pytest.mark.parametrize(("format", "codec"), [("mp4", "libx264"), ("avi", "libx264"), ("avi", "mpeg4")])
-def test_only_the_clip_is_decoded(tmp_path, monkeypatch, format, codec):
-    video = open_source(write(tmp_path, {f"a.{format}": encoded(300, format, codec)}))[0]["video"]
-    decoded, from_key = [], stored_video._from_key
-    monkeypatch.setattr(stored_video, "_from_key", lambda *a: (decoded.append(1) or each for each in from_key(*a)))
-    assert len(video[283:287]) == 4 <= len(decoded) <= 20
+OPEN_GROUPS = {"x264-params": "open-gop=1:bframes=3:b-adapt=0:scenecut=0:ref=4"}
+REFRESH = {"x264-params": "intra-refresh=1:bframes=0"}
+
+
+def without_the_first_key_frame(packets):
+    return packets[5:]
+
+
+def with_uncoded_frames(packets):
+    """Before each key frame, as Xvid writes a frame that it dropped."""
+    for number in range(9, len(packets), 10):
+        old, packets[number] = packets[number], av.Packet(b"\0\0\1\xb6" + (0x504F | number % 25 << 7).to_bytes(2))
+        for name in ("stream", "time_base", "pts", "dts"):
+            setattr(packets[number], name, getattr(old, name))
+    return packets
+
+
+@pytest.mark.parametrize(
+    ("format", "codec", "options", "edit"),
+    [
+        ("mp4", "libx264", {}, list),
+        ("avi", "libx264", {}, list),
+        ("avi", "mpeg4", {}, list),
+        ("avi", "libx264", OPEN_GROUPS, list),
+        ("mp4", "libx264", OPEN_GROUPS, list),
+        ("mp4", "libx264", REFRESH, list),
+        ("avi", "libx264", OPEN_GROUPS, without_the_first_key_frame),
+        ("avi", "mpeg4", {}, without_the_first_key_frame),
+        ("avi", "mpeg4", {"bf": "0"}, without_the_first_key_frame),
+        ("matroska", "mpeg4", {}, without_the_first_key_frame),
+        ("avi", "mpeg4", {"bf": "0"}, with_uncoded_frames),
+    ],
+)
+def test_any_clip_is_exact_and_decodes_few_frames(tmp_path, monkeypatch, format, codec, options, edit):
+    data = encoded(130, format, codec, options, edit)
+    with av.open(io.BytesIO(data)) as container:
+        plain = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
+    source = open_source(write(tmp_path / "in", {f"a.{format.replace('matroska', 'mkv')}": data}))
+    video, decoded, decode = source[0]["video"], [], stored_video._decoded
+    monkeypatch.setattr(stored_video, "_decoded", lambda packets: decode(decoded.append(1) or each for each in packets))
+    assert len(video) == len(plain)
+    for start in [*range(0, 12, 3), *range(80, len(plain) - 3, 3)]:
+        decoded.clear()
+        assert np.array_equal(video[start : start + 3], plain[start : start + 3])
+        assert 3 <= len(decoded) <= (40 if options is REFRESH else 20)
+    jaxinput.convert(source, tmp_path / "out")
+    assert np.array_equal(open_source(tmp_path / "out")[0]["video"][::17], plain[::17])
 
 
 def test_class_folders_lists_and_conversions(tmp_path):

@@ -70,8 +70,8 @@ def _storable(value: Any) -> bool:
 
 def _from_numpy(value: np.ndarray | np.generic | StoredMap | StoredVideo) -> msgspec.msgpack.Ext:
     if isinstance(value, StoredVideo):
-        shape, turns, times, keys = value.timeline
-        facts = shape, turns, times.tolist(), keys.tolist()
+        shape, turns, times, keys, uses_offsets = value.timeline
+        facts = shape, turns, times.tolist(), keys.tolist(), uses_offsets
         return msgspec.msgpack.Ext(_VIDEO, msgspec.msgpack.encode((value.content(), *facts)))
     if isinstance(value, StoredMap):
         parts = msgspec.msgpack.encode((value.dtype.str, value.shape, zlib.compress(value.tobytes())))
@@ -82,9 +82,11 @@ def _from_numpy(value: np.ndarray | np.generic | StoredMap | StoredVideo) -> msg
 
 def _to_numpy(code: int, data: memoryview) -> Any:
     if code == _VIDEO:
-        layout = tuple[bytes, tuple[int, int, int], int, list[int], list[int]]
-        file, size, turns, times, keys = msgspec.msgpack.decode(data, type=layout)
-        timeline = Timeline(size, turns, np.array(times, np.int64), np.array(keys, np.int64))
+        layout = tuple[bytes, tuple[int, int, int], int, list[int], list[tuple[int, int, int]], bool]
+        file, size, turns, times, keys, uses_offsets = msgspec.msgpack.decode(data, type=layout)
+        timeline = Timeline(
+            size, turns, np.array(times, np.int64), np.array(keys, np.int64).reshape(-1, 3), uses_offsets
+        )
         return StoredVideo(functools.partial(io.BytesIO, file), timeline)
     dtype, shape, content = msgspec.msgpack.decode(data, type=tuple[str, list[int], bytearray])
     if not (dtype[:1] in "<>|" and dtype[1:2] in _NUMBERS and dtype[2:].isdigit()):

@@ -50,8 +50,10 @@ class Videos(Source):
         times, keys = (np.frombuffer(self._index.blob(name, index), np.int64) for name in ("times", "keys"))
         if 0 < len(times) < count:  # Evenly spaced ones are stored as the first two.
             times = times[0] + (times[1] - times[0]) * np.arange(count)
+        uses_offsets = bool(self._index["uses_offsets"][index])
+        timeline = Timeline((count, height, width), turns, times, keys.reshape(-1, 3), uses_offsets)
         opener = functools.partial(_file, self._storage, self.locate(index), size)
-        example: Example = {"video": StoredVideo(opener, Timeline((count, height, width), turns, times, keys))}
+        example: Example = {"video": StoredVideo(opener, timeline)}
         return {**example, "label": self._labels["labels"][index]} if "label" in self.fields else example
 
     def read_id(self, index: int) -> str:
@@ -115,7 +117,7 @@ def open(
         raise DataError(f"This holds no videos ({', '.join(lists.SUFFIXES)}).", listing.name)
     listing.claim(file for file in files if file.size >= 0)
     storage = listing.storage
-    index = index_store.load("video-2", lambda: _build(storage, files, root), storage=storage, root=root, listed=files)
+    index = index_store.load("video-3", lambda: _build(storage, files, root), storage=storage, root=root, listed=files)
     if bad := np.flatnonzero(np.diff(index["problems.offsets"])).tolist():
         named = some([index.text("names", record) for record in bad[:11]])
         listing.note("bad_videos", f"Videos cannot be read ({len(bad):,}: {named}). {index.text('problems', bad[0])}")
@@ -145,20 +147,20 @@ def _file(storage: Storage, path: str, size: int) -> Any:
 
 
 def _build(storage: Storage, files: Sequence[Entry], root: str) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    def one(file: Entry) -> tuple[tuple[int, ...], bytes, bytes, str]:
+    def one(file: Entry) -> tuple[tuple[int, ...], bytes, bytes, bool, str]:
         try:
             if file.size <= 0:
                 raise DataError("The video is missing or empty. Restore it.")
             containers.check_whole(functools.partial(storage.read_range, file.path), file.size)
-            shape, turns, times, keys = stored_video.scan(functools.partial(_file, storage, file.path, file.size))
+            found = stored_video.scan(functools.partial(_file, storage, file.path, file.size))
         except DataError as error:
-            return (0, 0, 0, 0, file.size), b"", b"", error.cause
-        is_even = len(np.unique(np.diff(times))) == 1
-        return (*shape, turns, file.size), (times[:2] if is_even else times).tobytes(), keys.tobytes(), ""
+            return (0, 0, 0, 0, file.size), b"", b"", False, error.cause
+        times = found.times[:2] if len(np.unique(np.diff(found.times))) == 1 else found.times
+        return (*found.shape, found.turns, file.size), times.tobytes(), found.keys.tobytes(), found.uses_offsets, ""
 
     scans = progress(parallel_map(one, files, remote=paths.is_remote(root)), label="Indexing videos", total=len(files))
-    facts, times, keys, problems = zip(*scans, strict=True)
+    facts, times, keys, uses_offsets, problems = zip(*scans, strict=True)
     columns = index_file.pack("names", (paths.relative(file.path, root) for file in files))
     for name, values in (("times", times), ("keys", keys), ("problems", problems)):
         columns |= index_file.pack(name, values)
-    return {**columns, "facts": np.array(facts, np.int64)}, {}
+    return {**columns, "facts": np.array(facts, np.int64), "uses_offsets": np.array(uses_offsets)}, {}
