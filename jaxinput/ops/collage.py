@@ -1,6 +1,5 @@
 """Images side by side on a plain canvas. Seen through a scale and a shift, each is drawn straight from its source."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -9,8 +8,10 @@ import numpy as np
 from jaxinput.ops import hsv
 from jaxinput.ops.compositing import Tile, Tiles
 from jaxinput.ops.image import PLAIN, DeferredImage
+from jaxinput.ops.jit import small_kernel
 from jaxinput.ops.picture import Size, fill_outside
-from jaxinput.ops.sampling import Axis
+from jaxinput.ops.projection import Bounds
+from jaxinput.ops.render_tiles import FIRST, LAST, MOST_TILES, ORIGIN, START, STEP, STOP, render_tiles
 
 _NOTHING = (slice(0, 0), slice(0, 0))
 _UINT8, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
@@ -20,13 +21,13 @@ class Collage(Tiles):
     """Tiles that do not overlap, with the colour `fill` between them.
 
     Attributes:
-        plain: Whether every tile shows uint8 pixels as they are, or scaled bilinearly.
+        plain: Whether `render_tiles` can draw them: they are few, and show uint8 pixels unscaled or scaled bilinearly.
     """
 
     def __init__(self, tiles: Sequence[Tile], size: Size, fill: tuple[float, ...]) -> None:
         super().__init__(tiles, size)
         self.fill = fill
-        self.plain = all(
+        self.plain = len(tiles) <= MOST_TILES and all(
             type(image) is DeferredImage
             and image.stored_as_bytes
             and not image.projection
@@ -66,25 +67,20 @@ class CollageImage(DeferredImage):
 
     def _draw_tiles(self, out: np.ndarray, top: int, left: int) -> None:
         assert self.projection is not None and isinstance(self.pixels, Collage)
-        matrix, bounds, _, fill = self.projection.shown(self.rows, self.columns)
-        (down, _, y), (_, across, x), _ = (matrix / matrix[2, 2]).tolist()
-        tiles = []
+        stored, axes = [], []
         for image, tile_top, tile_left in self.pixels.tiles:
-            rows = _showing(down, y, self.size[0], tile_top, image.size[0], bounds[0::2])
-            columns = _showing(across, x, self.size[1], tile_left, image.size[1], bounds[1::2])
-            if rows and columns:
-                stored: tuple[Any, int] = image._stored()
-                pixels, reduction = stored
-                vertical = _line(image.rows, down, y + down * rows.start - tile_top, len(rows), reduction)
-                horizontal = _line(
-                    image.columns, across, x + across * columns.start - tile_left, len(columns), reduction
-                )
-                if not isinstance(pixels, np.ndarray):
-                    pixels = pixels.region(vertical[2], horizontal[2], vertical[3] + 1, horizontal[3] + 1)
-                tiles.append(
-                    (pixels, vertical, horizontal, (top + rows.start, left + columns.start, len(rows), len(columns)))
-                )
-        hsv.draw_scaled(tiles, fill, self._change or hsv.Change(), self.tone, out, (top, left, *self.size))
+            pixels, reduction = image._stored()
+            stored.append(pixels)
+            for axis, corner in (image.rows, tile_top), (image.columns, tile_left):
+                axes += (corner, len(axis.shown), *axis.positions(), axis.source[0], axis.source[-1], reduction)
+        view = self.rows.positions(), self.columns.positions()
+        matrix, bounds, _, fill = self.projection
+        lines, seen = _lines(np.array(axes, np.float64).reshape(-1, 2, 7), matrix, bounds, view, self.size)
+        pictures = [
+            pixels if isinstance(pixels := stored[number], np.ndarray) else pixels.region(*box)
+            for number, *box in seen.tolist()
+        ]
+        render_tiles(pictures, lines, fill, self._change or hsv.Change(), self.tone, out, (top, left, *self.size))
 
     @property
     def _only_scaled(self) -> bool:
@@ -99,18 +95,37 @@ class CollageImage(DeferredImage):
         return np.asarray(self.pixels), 1
 
 
-def _showing(step: float, start: float, count: int, corner: int, side: int, bounds: Sequence[float]) -> range:
-    """Which of `count` samples, at `step * n + start` of the collage, fall on a tile and within the `bounds`."""
-    low, high = max(corner - 0.5, bounds[0]), min(corner + side - 0.5, bounds[1])
-    first, stop = (low - start) / step, (high - start) / step
-    first, stop = (math.ceil(first), math.ceil(stop)) if step > 0 else (math.floor(stop) + 1, math.floor(first) + 1)
-    return range(max(first, 0), min(stop, count))
+@small_kernel
+def _lines(
+    axes: np.ndarray, matrix: np.ndarray, bounds: Bounds, view: tuple[tuple[float, float], ...], size: Size
+) -> tuple[np.ndarray, np.ndarray]:
+    """The tiles in view: their `lines` for `render_tiles`, and each one's number and the box of it that is read.
 
-
-def _line(axis: Axis, step: float, start: float, count: int, reduction: int) -> hsv.Line:
-    """Where `count` samples at `step * n + start` of what `axis` shows are stored, and which ones they read."""
-    ratio, origin = axis.positions()
-    step, start = step * ratio / reduction, (start * ratio + origin + 0.5) / reduction - 0.5
-    first, last = sorted((axis.source[0] // reduction, axis.source[-1] // reduction))
-    low, high = sorted((math.floor(start), math.floor(start + step * (count - 1))))
-    return step, start, min(max(low, first), last), max(min(high + 1, last), first)
+    Args:
+        axes: For each tile and axis: its corner and side on the collage, its `Axis.positions`, the two ends of its
+            source, and how many times smaller it is stored.
+        view: The positions of the `size` samples that are shown, which `matrix` takes to the collage.
+    """
+    lines, seen, count = np.empty((len(axes), 2, 6)), np.empty((len(axes), 5), np.int64), 0
+    for number in range(len(axes)):
+        for axis in range(2):
+            tile, line = axes[number, axis], lines[count, axis]
+            corner, side, ratio, origin, reduction = tile[0], tile[1], tile[2], tile[3], tile[6]
+            step = matrix[axis, axis] * view[axis][0] / matrix[2, 2]
+            start = (matrix[axis, axis] * view[axis][1] + matrix[axis, 2]) / matrix[2, 2]
+            low = (max(corner - 0.5, bounds[axis]) - start) / step
+            high = (min(corner + side - 0.5, bounds[axis + 2]) - start) / step
+            low, high = (np.ceil(low), np.ceil(high)) if step > 0 else (np.floor(high) + 1, np.floor(low) + 1)
+            line[START], line[STOP] = max(low, 0.0), min(high, float(size[axis]))
+            if not line[START] < line[STOP]:
+                break
+            line[STEP] = step * ratio / reduction
+            line[ORIGIN] = near = ((start + step * line[START] - corner) * ratio + origin + 0.5) / reduction - 0.5
+            far = near + line[STEP] * (line[STOP] - line[START] - 1)
+            first, last = np.floor(min(tile[4], tile[5]) / reduction), np.floor(max(tile[4], tile[5]) / reduction)
+            line[FIRST] = min(max(np.floor(min(near, far)), first), last)
+            line[LAST] = max(min(np.floor(max(near, far)) + 1, last), first)
+            seen[count, 0], seen[count, 1 + axis], seen[count, 3 + axis] = number, line[FIRST], line[LAST] + 1
+        else:
+            count += 1
+    return lines[:count], seen[:count]

@@ -1,9 +1,10 @@
 """Integer vectors in LLVM's IR, with Python's operators. A vector has 32 bytes, in two halves."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
+from numba import extending, types
 from numba.core import cgutils
 
 _INDEX = ir.IntType(32)
@@ -11,6 +12,28 @@ _INDEX = ir.IntType(32)
 
 def vector_type(bits: int, lanes: int | None = None) -> Any:
     return ir.VectorType(ir.IntType(bits), lanes or 256 // bits)
+
+
+def intrinsic(result: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Makes an intrinsic of `emit(emitter, *arguments)`. An array comes as its number, and the rest as 64 bits."""
+
+    def decorate(emit: Callable[..., Any]) -> Any:
+        def typed(_: Any, *kinds: Any) -> Any:
+            def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
+                values = [builder.extract_value(packed[0], n) for n in range(len(kinds))]
+                emitter = Emitter(context, builder, list(zip(kinds, values, strict=True)))
+                arguments = (
+                    n if isinstance(kind, types.Array) else context.cast(builder, values[n], kind, types.int64)
+                    for n, kind in enumerate(kinds)
+                )
+                return emit(emitter, *arguments)
+
+            return result(types.StarArgTuple(kinds)), generate
+
+        typed.__name__ = emit.__name__
+        return extending.intrinsic(typed)
+
+    return decorate
 
 
 class Emitter:
@@ -79,6 +102,21 @@ class Vector:
     def __rshift__(self, other: int) -> "Vector":
         return self._with("ashr", other)
 
+    def larger(self, other: "Vector | int") -> "Vector":
+        return self._called("smax", other)
+
+    def smaller(self, other: "Vector | int") -> "Vector":
+        return self._called("smin", other)
+
+    def clipped_sum(self, other: "Vector") -> "Vector":
+        return self._called("sadd.sat", other)
+
+    def times_sign(self, other: "Vector") -> "Vector":
+        """16-bit lanes times the sign of `other`, which is -1, 0 or 1."""
+        if self.emitter.has_avx2:
+            return self.emitter.call("llvm.x86.avx2.psign.w", self.value.type, self.value, other.value)
+        return self * other.larger(-1).smaller(1)
+
     def seen_as(self, bits: int) -> "Vector":
         return self._new(self.builder.bitcast(self.value, vector_type(bits, len(self) * self.bits // bits)))
 
@@ -111,13 +149,19 @@ class Vector:
         products = self.widened(signed=True) * self._new(factors).widened(signed=True)
         return products.picked(range(0, 16, 2)) + products.picked(range(1, 16, 2))
 
-    def times_fraction(self, numerator: int) -> "Vector":
+    def byte_dot(self, factors: "Vector") -> "Vector":
+        """Each pair of unsigned bytes times a pair of signed ones, summed. The sum must fit 16 bits."""
+        if self.emitter.has_avx2:
+            return self.emitter.call("llvm.x86.avx2.pmadd.ub.sw", vector_type(16), self.value, factors.value)
+        products = self.widened(signed=False) * factors.widened(signed=True)
+        return products.picked(range(0, 32, 2)) + products.picked(range(1, 32, 2))
+
+    def times_fraction(self, numerator: "Vector | int") -> "Vector":
         """16-bit lanes times `numerator` / 2**15, rounded half up."""
         if self.emitter.has_avx2:
             return self.emitter.call("llvm.x86.avx2.pmul.hr.sw", self.value.type, self.value, self._operand(numerator))
-        return self._new(
-            self.builder.trunc((self.widened(signed=True) * numerator + 2**14 >> 15).value, self.value.type)
-        )
+        products = self.widened(signed=True) * self._new(self._operand(numerator)).widened(signed=True)
+        return self._new(self.builder.trunc((products + 2**14 >> 15).value, self.value.type))
 
     def packed(self, other: "Vector", *, signed: bool) -> "Vector":
         """In each half, this vector's lanes and then those of `other`, clipped to half as many bits."""
@@ -127,13 +171,15 @@ class Vector:
             return self.emitter.call(name, vector_type(bits), self.value, other.value)
         both = self.picked([part * half + n for part in (0, 2, 1, 3) for n in range(half)], other)
         lowest = -(1 << bits - 1) if signed else 0
-        for name, limit in (("smax", lowest), ("smin", lowest + (1 << bits) - 1)):
-            kind = both.value.type
-            both = self.emitter.call(f"llvm.{name}.v{len(both)}i{self.bits}", kind, both.value, both._operand(limit))
+        both = both.larger(lowest).smaller(lowest + (1 << bits) - 1)
         return self._new(self.builder.trunc(both.value, vector_type(bits)))
 
     def _with(self, operation: str, other: "Vector | int") -> "Vector":
         return self._new(getattr(self.builder, operation)(self.value, self._operand(other)))
+
+    def _called(self, name: str, other: "Vector | int") -> "Vector":
+        kind = self.value.type
+        return self.emitter.call(f"llvm.{name}.v{len(self)}i{self.bits}", kind, self.value, self._operand(other))
 
     def _operand(self, other: "Vector | int") -> Any:
         return other.value if isinstance(other, Vector) else self.value.type([other] * len(self))

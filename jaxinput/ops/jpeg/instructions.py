@@ -2,41 +2,18 @@
 
 import functools
 import operator
-from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import extending, types
+from numba import types
 
-from jaxinput.ops.vectors import Emitter, Vector, vector_type
+from jaxinput.ops.vectors import Emitter, Vector, intrinsic, vector_type
 
 _WORD = ir.IntType(64)
 _BYTES, _SHORTS, _ROW = vector_type(8), vector_type(16), vector_type(16, 8)
 
 
-def _intrinsic(result: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Makes an intrinsic of `emit(emitter, *arguments)`. An array comes as its number, and the rest as 64 bits."""
-
-    def decorate(emit: Callable[..., Any]) -> Any:
-        def typed(_: Any, *kinds: Any) -> Any:
-            def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
-                values = [builder.extract_value(packed[0], n) for n in range(len(kinds))]
-                emitter = Emitter(context, builder, list(zip(kinds, values, strict=True)))
-                arguments = (
-                    n if isinstance(kind, types.Array) else context.cast(builder, values[n], kind, types.int64)
-                    for n, kind in enumerate(kinds)
-                )
-                return emit(emitter, *arguments)
-
-            return result(types.StarArgTuple(kinds)), generate
-
-        typed.__name__ = emit.__name__
-        return extending.intrinsic(typed)
-
-    return decorate
-
-
-@_intrinsic(types.uint64)
+@intrinsic(types.uint64)
 def load_big_endian(e: Emitter, stream: int, at: Any) -> Any:
     return e.builder.bswap(e.load(stream, at, _WORD).value)
 
@@ -46,18 +23,18 @@ def _field(e: Emitter, words: int, at: Any, offset: Any, bits: int) -> Any:
     return e.builder.zext(e.builder.load(e.builder.bitcast(pointer, ir.IntType(bits).as_pointer())), _WORD)
 
 
-@_intrinsic(types.uint64)
+@intrinsic(types.uint64)
 def byte_of(e: Emitter, words: int, at: Any, offset: Any) -> Any:
     """A byte of `words[at]`. Loading it costs less than shifting it out."""
     return _field(e, words, at, offset, 8)
 
 
-@_intrinsic(types.uint64)
+@intrinsic(types.uint64)
 def short_of(e: Emitter, words: int, at: Any, offset: Any) -> Any:
     return _field(e, words, at, offset, 16)
 
 
-@_intrinsic(types.int64)
+@intrinsic(types.int64)
 def copy_until_ff(e: Emitter, source: int, at: Any, out: int, to: Any) -> Any:
     """Copies 32 bytes, and gives how many come before the first 0xFF."""
     chunk = e.load(source, at, _BYTES)
@@ -66,12 +43,12 @@ def copy_until_ff(e: Emitter, source: int, at: Any, out: int, to: Any) -> Any:
     return e.builder.zext(e.builder.cttz(found, ir.IntType(1)(0)), _WORD)
 
 
-@_intrinsic(types.void)
+@intrinsic(types.void)
 def clear_block(e: Emitter, coefficients: int, at: Any) -> None:
     e.store(coefficients, at, Vector(e, vector_type(16, 64)(None)))
 
 
-@_intrinsic(types.void)
+@intrinsic(types.void)
 def inverse_dct(
     e: Emitter, blocks: int, first: Any, second: Any, steps: int, step: Any, out: int, to: Any, gap: Any, stride: Any
 ) -> None:
@@ -126,14 +103,14 @@ def _transposed(rows: list[Vector]) -> list[Vector]:
     return rows
 
 
-@_intrinsic(types.void)
+@intrinsic(types.void)
 def to_rgb(e: Emitter, planes: int, luma: Any, chroma: Any, gap: Any, out: int, to: Any) -> None:
     """Writes 32 pixels, from the samples at `luma`, at `chroma`, and `gap` after that."""
     samples = [_even_and_odd(e.load(planes, at, _SHORTS)) for at in (luma, chroma, e.builder.add(chroma, gap))]
     _write_rgb(e, samples, out, to)
 
 
-@_intrinsic(types.void)
+@intrinsic(types.void)
 def upsample_to_rgb(
     e: Emitter, planes: int, luma: Any, near: Any, far: Any, gap: Any, down: Any, out: int, to: Any
 ) -> None:
