@@ -6,7 +6,8 @@ from typing import Any, Self
 import numpy as np
 
 from jaxinput.ops import hsv
-from jaxinput.ops.compositing import Tile, Tiles
+from jaxinput.ops.compositing import Tile
+from jaxinput.ops.deferred import Deferred
 from jaxinput.ops.image import PLAIN, DeferredImage
 from jaxinput.ops.jit import small_kernel
 from jaxinput.ops.picture import Size, fill_outside
@@ -17,16 +18,22 @@ _NOTHING = (slice(0, 0), slice(0, 0))
 _UINT8, _FLOAT32 = np.dtype(np.uint8), np.dtype(np.float32)
 
 
-class Collage(Tiles):
-    """Tiles that do not overlap, with the colour `fill` between them.
+def within(tile: Tile, canvas: Size) -> tuple[Size, Size, Size]:
+    """The part of a tile that does not overhang the canvas: its corner there, its corner in the tile, and its size."""
+    (height, width), top, left = tile.image.size, max(tile.top, 0), max(tile.left, 0)
+    window = min(tile.top + height, canvas[0]) - top, min(tile.left + width, canvas[1]) - left
+    return (top, left), (top - tile.top, left - tile.left), window
+
+
+class Collage(Deferred):
+    """Tiles of one dtype that may overhang the canvas but do not overlap, with the colour `fill` between them.
 
     Attributes:
         plain: Whether `render_tiles` can draw them: they are few, and show uint8 pixels unscaled or scaled bilinearly.
     """
 
     def __init__(self, tiles: Sequence[Tile], size: Size, fill: tuple[float, ...]) -> None:
-        super().__init__(tiles, size)
-        self.fill = fill
+        self.tiles, self.shape, self.dtype, self.fill = tiles, (*size, 3), tiles[0].image.dtype, fill
         self.plain = len(tiles) <= MOST_TILES and all(
             type(image) is DeferredImage
             and image.stored_as_bytes
@@ -39,7 +46,9 @@ class Collage(Tiles):
     def write(self, out: np.ndarray) -> None:
         colour = np.array(self.fill)
         fill_outside(out, _NOTHING, np.rint(colour).clip(0, 255) if out.dtype == _UINT8 else colour)
-        super().write(out)
+        for tile in self.tiles:
+            corner, hidden, window = within(tile, out.shape[:2])
+            tile.image.cropped(*hidden, *window).draw(out, *corner)
 
 
 class CollageImage(DeferredImage):

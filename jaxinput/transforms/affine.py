@@ -10,14 +10,15 @@ import numpy as np
 from jaxinput.example import Example, select_instances, with_instance_field
 from jaxinput.ops.boxes import areas, moved_areas
 from jaxinput.ops.picture import Size as Shape
-from jaxinput.ops.projection import product
 from jaxinput.ops.warp import Warp
+from jaxinput.ops.warp_parts import Projective
 from jaxinput.settings import Colour, Probability, Size, check_range, height_width
 from jaxinput.transforms.access import boxes_of, image_of
 from jaxinput.transforms.warping import Geometric, warped
 
 Scale = Annotated[float, msgspec.Meta(ge=0.001, le=1000)]
 Degrees = Annotated[float, msgspec.Meta(ge=0, le=180)]
+_Pair = tuple[float, float]
 _WHOLE = "_whole_areas"
 
 
@@ -71,22 +72,30 @@ class RandomAffine(Geometric):
         return result if np.count_nonzero(visible) == len(visible) else select_instances(result, visible.nonzero()[0])
 
     def warp(self, size: Shape, example: Example, rng: np.random.Generator) -> Warp:
-        zoom, turn, *pairs = (2 * rng.random(8) - 1).tolist()
+        zoom, turn, shear_y, shear_x, tilt_y, tilt_x, down, across = [2 * draw - 1 for draw in rng.random(8).tolist()]
         (height, width), (least, most) = self.output_size or size, self.scale_range
         fitted = min(height / size[0], width / size[1]) if self.fit else 1
         scale = fitted * (least + (zoom + 1) / 2 * (most - least))
-        cos, sin = (scale * part(math.radians(turn * self.degrees)) for part in (math.cos, math.sin))
-        slopes = [math.tan(math.radians(draw * self.shear)) for draw in pairs[:2]]
-        tilts = [2 * draw * self.perspective / side for draw, side in zip(pairs[2:4], size, strict=True)]
-        down, across = (0.5 + draw * self.translate for draw in pairs[4:])
-        matrix = np.array([[1, 0, -size[0] / 2], [0, 1, -size[1] / 2], [0, 0, 1]])
-        for move in (
-            [[1, 0, 0], [0, 1, 0], [*tilts, 1]],
-            [[cos, -sin, 0], [sin, cos, 0], [0, 0, 1]],
-            [[1, slopes[0], down * height], [slopes[1], 1, across * width], [0, 0, 1]],
-        ):
-            matrix = product(np.array(move), matrix)
-        warp = Warp(size).projective(matrix, (height, width), interpolation=self.interpolation, fill=self.fill)
+        angle = math.radians(turn * self.degrees)
+        entries = _entries(
+            size,
+            (2 * tilt_y * self.perspective / size[0], 2 * tilt_x * self.perspective / size[1]),
+            (scale * math.cos(angle), scale * math.sin(angle)),
+            (math.tan(math.radians(shear_y * self.shear)), math.tan(math.radians(shear_x * self.shear))),
+            ((0.5 + down * self.translate) * height, (0.5 + across * self.translate) * width),
+        )
+        fill = self.fill if self.fill is None or isinstance(self.fill, tuple) else (self.fill,) * 3
+        moves = (Projective(size, entries, (height, width), self.interpolation, fill),)
         if self.image_size is None:
-            return warp
-        return warp._replace(reported_scale=np.float32(1 / scale), reported_size=(height, width))
+            return Warp(size, moves)
+        return Warp(size, moves, np.float32(1 / scale), (height, width))
+
+
+def _entries(size: Shape, tilt: _Pair, turn: _Pair, shear: _Pair, shift: _Pair) -> tuple[float, ...]:
+    """The matrix, row by row, that moves the centre to 0, and then tilts, turns and scales, shears and shifts."""
+    (cos, sin), (slope_y, slope_x), (down, across), y, x = turn, shear, shift, -size[0] / 2, -size[1] / 2
+    depth = *tilt, tilt[0] * y + tilt[1] * x + 1
+    (a, b, c), (d, e, f), (g, h, i) = (cos, -sin, cos * y - sin * x), (sin, cos, sin * y + cos * x), depth
+    first = a + slope_y * d + down * g, b + slope_y * e + down * h, c + slope_y * f + down * i
+    second = slope_x * a + d + across * g, slope_x * b + e + across * h, slope_x * c + f + across * i
+    return (*first, *second, *depth)

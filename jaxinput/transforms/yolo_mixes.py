@@ -8,18 +8,19 @@ import msgspec
 import numpy as np
 
 from jaxinput.errors import ConfigError
-from jaxinput.example import Example
-from jaxinput.ops.collage import Collage, CollageImage
+from jaxinput.example import Example, geometry_of, select_instances
+from jaxinput.ops.collage import Collage, CollageImage, within
 from jaxinput.ops.compositing import PatchedMasks, Tile, retoned, untoned
 from jaxinput.ops.image import DeferredImage
 from jaxinput.ops.maps import DeferredMap
-from jaxinput.ops.warp import Warp
+from jaxinput.ops.picture import Size as Shape
+from jaxinput.ops.warp import Warp, move_boxes
 from jaxinput.ops.warp_parts import Crop, Pad
 from jaxinput.settings import Colour, Probability, Size, check_range, height_width
-from jaxinput.transforms.access import image_of
+from jaxinput.transforms.access import boxes_of, image_of
 from jaxinput.transforms.base import Combine
 from jaxinput.transforms.joining import check_before_targets, joinable, joined, unpadded, with_patches
-from jaxinput.transforms.warping import is_kept, warped
+from jaxinput.transforms.warping import is_kept, located_fields, warped
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,30 +54,24 @@ class YoloMosaic(Combine):
             raise ConfigError(f"image_size={self.image_size} has no room for four images.")
 
     def combine(self, example: Example, rng: np.random.Generator, extra: Callable[[int], Example]) -> Example:
-        chance, *draws = rng.random(3).tolist()
+        chance, down, across = rng.random(3).tolist()
         example, maps = joinable(self, example, image_points=False)
         if chance >= self.probability:
             return example
         examples, canvas = [example, *map(extra, range(3))], height_width(self.image_size)
-        (low, high), parts = self.center_range, []
-        y, x = (
-            min(max(int((low + draw * (high - low)) * side), 1), side - 1)
-            for draw, side in zip(draws, canvas, strict=True)
-        )
-        images, tone = untoned([image_of(each) for each in examples])
-        for number, (each, image) in enumerate(zip(examples, images, strict=True)):
-            height, width = size = image.size
-            top, left = y - height * (number < 2), x - width * (number % 2 == 0)
-            corner = max(top, 0), max(left, 0)
-            window = min(top + height, canvas[0]) - corner[0], min(left + width, canvas[1]) - corner[1]
-            crop = Crop(size, (corner[0] - top, corner[1] - left), window, window)
-            parts.append(
-                with_patches(warped(unpadded(each, image), Warp(size, (crop, Pad(window, canvas, corner, None)))))
-            )
+        low, high = self.center_range
+        y = min(max(int((low + down * (high - low)) * canvas[0]), 1), canvas[0] - 1)
+        x = min(max(int((low + across * (high - low)) * canvas[1]), 1), canvas[1] - 1)
+        originals = [image_of(each) for each in examples]
+        images, tone = untoned(originals)
+        tiles = [
+            Tile(image, y - image.size[0] * (number < 2), x - image.size[1] * (number % 2 == 0))
+            for number, image in enumerate(images)
+        ]
+        parts = [_placed(each, tile, canvas) for each, tile in zip(examples, tiles, strict=True)]
         result = joined(self, example, parts, maps, _side_by_side)
-        tiles = [Tile(part["image"].unpadded(), *part["image"].origin) for part in parts]
         collage = Collage(tiles, canvas, self.fill if isinstance(self.fill, tuple) else (self.fill,) * 3)
-        dtype = collage.dtype if (own := image_of(example).dtype) == np.uint8 else own
+        dtype = collage.dtype if (own := originals[0].dtype) == np.uint8 else own
         from_bytes = all(image.from_bytes for image in images)
         result["image"] = CollageImage(collage)._changed(tone=tone, dtype=dtype, from_bytes=from_bytes)  # type: ignore[arg-type]
         if "masks" in result:
@@ -122,6 +117,24 @@ class BoxMixUp(Combine):
         if "masks" in result:
             result["masks"] = PatchedMasks(result["masks"], own.size)
         return result
+
+
+def _placed(example: Example, tile: Tile, canvas: Shape) -> Example:
+    """The example's fields on the canvas, less what overhangs it. The `Collage` places the image."""
+    size, (corner, hidden, window) = tile.image.size, within(tile, canvas)
+    warp = Warp(size, (Crop(size, hidden, window, window), Pad(window, canvas, corner, None)))
+    if not _has_only_boxes(example):
+        return with_patches(warped(unpadded(example, tile.image), warp))
+    boxes, rows = move_boxes(warp, boxes_of(example))
+    return {**(example if rows is None else select_instances(example, rows)), "boxes": boxes}
+
+
+def _has_only_boxes(example: Example) -> bool:
+    """Whether `warped` would find nothing else to move, to refuse or to warn of."""
+    geometry, image = geometry_of(example), image_of(example)
+    if "masks" in example or geometry.kept or geometry.labelled_by or image.extent != image.size:
+        return False
+    return type(example.get("boxes")) is np.ndarray and not located_fields(example, image.size)
 
 
 def _blended(own: DeferredImage, other: DeferredImage, weight: np.float32) -> DeferredImage:

@@ -97,6 +97,18 @@ def test_a_mosaic_is_drawn_the_same_with_and_without_its_canvas(shapes, monkeypa
     assert 0 < np.abs(loader.batch_at(0, local=True)["images"] - direct).mean() < 1.5
 
 
+def test_a_mosaic_has_the_same_boxes_and_pixels_with_and_without_masks(shapes):
+    recipe = recipes.Detection(image_size=64).replace("mosaic", t.YoloMosaic(image_size=90, center_range=(0, 1)))
+    recipe = recipe.replace("resize", t.RandomAffine(image_size=64, min_visibility=0.1), modes="train")
+    alone, with_masks = (
+        Loader(shapes, dataclasses.replace(recipe, keep=keep), global_batch_size=16).batch_at(0, local=True)
+        for keep in ([], ["masks"])
+    )
+    assert np.count_nonzero(alone["classes"]) > 16
+    for key in "images", "boxes", "classes":
+        np.testing.assert_array_equal(alone[key], with_masks[key])
+
+
 @pytest.mark.parametrize(
     ("later", "dtype"),
     [
