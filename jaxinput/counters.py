@@ -52,10 +52,10 @@ def count(kind: str, message: str, amount: int = 1) -> None:
 
 
 @contextlib.contextmanager
-def collecting(where: Callable[[], str] | None = None) -> Iterator[Tally]:
+def collecting(where: Callable[[], str] | None = None, into: Tally | None = None) -> Iterator[Tally]:
     """Gathers the repairs that this thread makes inside the block. `where` names the record in hand."""
     outer = _current.tally, _current.where
-    _current.tally, _current.where = Tally(), where
+    _current.tally, _current.where = into or Tally(), where
     try:
         yield _current.tally
     finally:

@@ -117,7 +117,9 @@ class Pipeline:
         """
         if shared is None:
             return self.transformed(self.read_all(jobs, thread), jobs, thread, None, 0, stop, path)
-        results = [self._shared(record, row, thread, shared) for record, row in jobs]
+        if missing := {record: row for record, row in jobs if record not in shared.records}:
+            self._share(list(missing.items()), thread, shared)
+        results = [self._shared(record, thread, shared) for record, _ in jobs]
         return self.transformed(results, jobs, thread, shared, self._num_shared, stop, path)
 
     def transformed(
@@ -175,11 +177,20 @@ class Pipeline:
             except Exception as error:
                 results[at] = located(error, locate(self.source, record), name)
 
-    def _shared(self, record: int, row: Row, thread: ThreadState, shared: Shared) -> Example | Exception:
-        """The record after the transforms that draw nothing. Its repairs count at each use, as without sharing."""
-        if record not in shared.records:
+    def _share(self, jobs: Sequence[tuple[int, Row]], thread: ThreadState, shared: Shared) -> None:
+        """Takes the records through the transforms that draw nothing, a stage at a time, each with its own repairs."""
+        work = []
+        for job in jobs:
             with counters.collecting() as repairs:
-                shared.records[record] = self.run_all([(record, row)], thread, None, self._num_shared)[0], repairs
+                work.append(([job], self.read_all([job], thread), repairs))
+        for number in range(self._num_shared):
+            for alone, result, repairs in work:
+                with counters.collecting(into=repairs):
+                    self._transform_all(number, alone, result, thread, None, ())
+        shared.records |= {record: (result, repairs) for [(record, _)], [result], repairs in work}
+
+    def _shared(self, record: int, thread: ThreadState, shared: Shared) -> Example | Exception:
+        """The record as `_share` left it. Its repairs count at each use, as without sharing."""
         example, repairs = shared.records[record]
         thread.take(record)
         repairs.replay()
