@@ -12,6 +12,7 @@ import msgspec
 from jaxinput import machine, settings
 from jaxinput.counters import logger
 from jaxinput.errors import ConfigError, DataError, StorageError
+from jaxinput.example import SHRUNK
 from jaxinput.fields import Kind, declared
 from jaxinput.parallel import parallel_map
 from jaxinput.parallel.threads import JOIN_TIMEOUT_SECONDS, ThreadPool
@@ -197,11 +198,13 @@ def _finish(source: Source, storage: Storage, folder: str, plan: Plan) -> Manife
     present = {entry.name: entry for entry in storage.listdir(folder)}
     entries = [present[plan.shard_name(number)] for number in range(plan.num_shards)]
     with index_store.publishing():
-        counts = converted.load_index(storage, entries)["counts"]
+        index = converted.load_index(storage, entries)
+    counts = index["counts"]
     if not len(counts):
         raise DataError("Every record was unreadable. Run `jaxinput check` on the source.", folder)
     manifest = Manifest(
-        version=plan.version,
+        # The records may come from an earlier conversion that shrank them.
+        version=converted.SHRUNK_VERSION if SHRUNK in index.metadata["fields"] else plan.version,
         records=len(counts),
         shards={entry.name: entry.size for entry in entries},
         class_names=dict(source.class_names),

@@ -13,10 +13,11 @@ from jaxinput.example import SHRUNK, Example, original_size, shape_of
 from jaxinput.fields import STANDARD, Dense, Kind, LabelMap, Points, Target
 from jaxinput.image_paths import with_image_read
 from jaxinput.ops import codecs
-from jaxinput.ops.mask_codecs import nearest_resized, resized_mask
+from jaxinput.ops.maps import DeferredMap
+from jaxinput.ops.mask_codecs import resized_mask
 from jaxinput.ops.picture import Size
 from jaxinput.ops.stored_maps import StoredMap
-from jaxinput.ops.warp_parts import Resize, projected
+from jaxinput.ops.warp_parts import Resize
 from jaxinput.source import Source, image_size
 from jaxinput.sources.discovery.listing import spread
 
@@ -88,12 +89,12 @@ def with_original_annotations(example: Example) -> Example:
 
 def resized_annotations(example: Example, size: Size, new_size: Size, kinds: Mapping[str, Kind]) -> Example:
     """Nothing is clipped or dropped. Maps are resampled by nearest neighbour, and only when they are used."""
-    result, factors = dict(example), np.divide(new_size, size)
+    result, resize = dict(example), Resize(size, new_size, "nearest")
     if "boxes" in example:
         corners = np.asarray(example["boxes"], np.float64).reshape(-1, 2, 2)  # As points, they are not rounded.
-        result["boxes"] = projected(Resize(size, new_size, "bilinear").matrix(), corners).reshape(-1, 4)
+        result["boxes"] = resize.points(corners)[0].reshape(-1, 4)
     if "areas" in example:
-        result["areas"] = (np.asarray(example["areas"]) * factors.prod()).astype(np.float32)
+        result["areas"] = (np.asarray(example["areas"]) * np.divide(new_size, size).prod()).astype(np.float32)
     if isinstance(example.get("masks"), list | tuple | np.ndarray):  # Not those that a transform has taken up.
         result["masks"] = [resized_mask(mask, size, new_size) for mask in example["masks"]]
     for key, kind in {**STANDARD, **kinds}.items():
@@ -101,9 +102,9 @@ def resized_annotations(example: Example, size: Size, new_size: Size, kinds: Map
             continue
         if isinstance(kind, Points):
             result[key] = np.array(example[key], np.float32)
-            result[key][..., :2] *= factors
+            result[key][..., :2] = resize.points(result[key][..., :2].astype(np.float64))[0]
         else:
-            result[key] = _resized_map(example[key], new_size)
+            result[key] = _resized_map(example[key], resize)
     return result
 
 
@@ -113,11 +114,11 @@ def _fits(kind: Kind, shape: tuple[int, ...], size: Size) -> bool:
     return isinstance(kind, LabelMap | Dense) and shape[:2] == size
 
 
-def _resized_map(values: Any, size: Size) -> Any:
+def _resized_map(values: Any, resize: Resize) -> Any:
     def load() -> np.ndarray:
-        return nearest_resized(np.asarray(values), size)
+        return np.asarray(resize.picture(DeferredMap(np.asarray(values), 0, nearest=True)))
 
-    return StoredMap(size, load) if isinstance(values, StoredMap) else load()
+    return StoredMap(resize.output, load) if isinstance(values, StoredMap) else load()
 
 
 def _resized_image(image: Any, orientation: int, size: Size, new_size: Size) -> np.ndarray:

@@ -181,6 +181,17 @@ def test_a_conversion_continues_only_with_its_own_settings(pair, tmp_path):
         convert(original, tmp_path / "plain", max_side=SIDE)
 
 
+def test_a_conversion_of_shrunk_records_leads_back_and_says_so(pair, tmp_path):
+    order = np.argsort(pair[0].image_sizes().max(axis=1))  # The first is not shrunk.
+    for name, rows, version in (("all", order, 2), ("small", order[:1], 1)):
+        convert(pair[1].select(rows), tmp_path / name, num_shards=min(len(rows), 4))
+        assert json.loads((tmp_path / name / "jaxinput-manifest.json").read_text())["version"] == version
+    loaders = [evaluated("rt_detr", each) for each in (pair[0].select(order), open_source(tmp_path / "all"))]
+    theirs, ours = (each.to_original(batch := each.batch_at(1), boxes=batch["boxes"]) for each in loaders)
+    real = batch["classes"] > 0
+    np.testing.assert_allclose(ours[real], theirs[real], atol=1e-2)
+
+
 def test_bad_input_is_refused_or_skipped(pair, tmp_path):
     large = next(example for example in pair[0] if max(image_size(example)) > SIDE)
     data = Listed([large, {**large, "image": large["image"][:-900]}])
