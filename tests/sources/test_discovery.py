@@ -146,6 +146,29 @@ def test_folders_without_images_are_no_classes_and_doubtful_ones_are_named(tmp_p
     assert "Each holds 'cat', 'dog'" in open_source(tmp_path / "b").notes["folders_as_classes"]
 
 
+@pytest.mark.parametrize(
+    ("names", "other_reading"),
+    [
+        ("00000/00000 00000/00999 01000/01000 03000/03500", "only store the files"),
+        ("00000/000000012 00001/000010003", "only store the files"),
+        ("3f/3f9a0c a0/a07b21", "only store the files"),
+        ("Aves/Anas_acuta/1 Aves/Pica_pica/2 Fungi/Amanita/3", "which are 'Aves/Anas_acuta', 'Aves/Pica_pica'"),
+        ("Aves/2912/a Aves/2913/b Fungi/17/c", "which are 'Aves/2912'"),
+        ("0/0 0/7 1/1 2/21", None),
+        ("00000/00000_00001 00001/00000_00001", None),
+        ("10/1 20/2 50/3", None),
+        ("run/v_run_g01/1 run/v_run_g02/1 walk/v_walk_g01/1", None),
+        ("cat/indoor/a cat/garden/b cat/c dog/park/d", None),
+        ("cat/images/a dog/images/b", None),
+    ],
+)
+def test_shards_and_taxonomies_keep_their_first_level_and_name_the_other_reading(tmp_path, names, other_reading):
+    source = open_source(write(tmp_path, pictures(*(f"{name}.jpg" for name in names.split()))))
+    assert [source.class_names[each["label"]] for each in source] == sorted(n.split("/")[0] for n in names.split())
+    assert other_reading in source.notes["folders_as_classes"] if other_reading else not source.notes
+    assert not open_source(tmp_path, format="folder").notes
+
+
 def test_a_table_that_agrees_with_the_class_folders_does_not_stop_them(tmp_path):
     write(tmp_path, pictures("cat/a.jpg", "dog/b.jpg") | {"index.csv": "path,label\ncat/a.jpg,0\ndog/b.jpg,1\n"})
     assert open_source(tmp_path).class_names == {0: "cat", 1: "dog"}

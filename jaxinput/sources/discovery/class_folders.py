@@ -1,7 +1,7 @@
 """The one rule for files whose class is their folder, be they images or sounds."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -154,9 +154,37 @@ def _other_classes(listing: Listing, found: Found) -> str:
         for each in below
     ):
         return "If they only sort the classes by their first letters, move the folders inside them up a level."
-    if are_no_classes(listing, found):
+    if are_no_classes(listing, found) or _divide_by_name(found):
         return "If they only store the files, give the labels yourself through jaxinput.as_source."
+    if _is_taxonomy(inner):
+        kinds = some([f"{name}/{each}" for name, below in inner.items() for each in sorted(below)])
+        return f"If they only group the classes, which are {kinds}, move the folders inside them up a level."
     return ""
+
+
+def _divide_by_name(found: Found) -> bool:
+    """Whether a file's number or hash tells its folder, as in "01000/01234.png" and "3f/3f9a.jpg"."""
+    if len(found.own) < 2 or not all(re.fullmatch("[0-9a-f]{2,16}", name) for name in found.own):
+        return False
+    names = [paths.relative(entry.path, found.root) for entry in spread(found.members, 1024)]
+    pairs = [(class_of(name), paths.stem(paths.basename(name))) for name in names if class_of(name)]
+    if all(re.fullmatch(f"{folder}[0-9a-f]+", stem) for folder, stem in pairs):
+        return bool(pairs)
+    if not all(re.fullmatch("[0-9]{1,18}", name) for name in (*found.own, *(stem for _, stem in pairs))):
+        return False
+    step = min(after - before for before, after in pairwise(sorted(map(int, found.own))))
+    return step > 1 and all(0 <= int(stem) - int(folder) <= step for folder, stem in pairs)
+
+
+def _is_taxonomy(inner: Mapping[str, set[str]]) -> bool:
+    """Whether each folder holds only further folders, with names of their own that could be those of classes."""
+    names = [name for below in inner.values() for name in below]
+    if not len(set(names)) == len(names) > sum(map(bool, inner.values())) > 1 or "" in names:
+        return False
+    return all(map(str.isdecimal, names)) or not any(
+        re.search(r"\d", name) or split_names.is_split(name) or _is_for_storage(name, by_first_word=False)
+        for name in names
+    )
 
 
 def _splits_inside(listing: Listing, found: Found) -> dict[str, list[str]]:
