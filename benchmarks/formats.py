@@ -1,7 +1,7 @@
 """Tar and Parquet against TFRecord and against their own libraries, and what large views, tars and videos cost.
 
 python benchmarks/formats.py rates FOLDER_OF_JPEGS     (needs pyarrow, datasets and webdataset)
-python benchmarks/formats.py scale                     (needs av)
+python benchmarks/formats.py scale [views] [video]     (needs av, and 6 GB of disk for the views)
 """
 
 import contextlib
@@ -9,7 +9,6 @@ import io
 import itertools
 import multiprocessing
 import os
-import pickle
 import random
 import sys
 import tarfile
@@ -20,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 from PIL import Image
 
 os.environ.update(HF_DATASETS_OFFLINE="1", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
@@ -28,6 +28,8 @@ os.environ.update(HF_DATASETS_DISABLE_PROGRESS_BARS="1")
 BATCH, SECONDS, ROUNDS, COPIES = 32, 2.0, 5, 2
 #: More batches than a loader holds ready when a round starts.
 PREFETCHED = 12
+#: The rows that workers build before their memory is read.
+ROWS = 50_000
 PEERS = ("webdataset", "datasets")
 CORES = len(os.sched_getaffinity(0))
 
@@ -172,56 +174,85 @@ def rates(folder: Path, pictures: Path) -> None:
         print(f"{name:15}{np.median(found):6.0f} images/s  {'  '.join(ratios)}  {found.round()}")
 
 
-def scale(folder: Path) -> None:
-    import av
+def worker_memory(source: Any) -> np.ndarray:
+    """The mean MB of a worker that has built its share of `ROWS` shuffled rows: private, and anonymous."""
+    import jaxinput
 
+    loader = jaxinput.Loader(source, [lambda example: {"keys": len(example)}], global_batch_size=1024, num_workers=2)
+    with iter(loader) as batches:
+        for _ in itertools.islice(batches, ROWS // 1024):
+            pass
+        workers = [worker for template in psutil.Process().children() for worker in template.children()]
+        if len(workers) != 2:
+            sys.exit(f"Found {len(workers)} workers, not 2.")
+        sizes = [
+            (worker.memory_full_info().uss, sum(each.anonymous for each in worker.memory_maps())) for worker in workers
+        ]
+    return np.mean(sizes, axis=0) / 1e6
+
+
+def views(folder: Path) -> None:
     import jaxinput
 
     write_tar(folder / "one.tar", [("00000000.cls", b"")])
     header = np.frombuffer((folder / "one.tar").read_bytes()[:512], np.uint8)
-    jpeg = np.frombuffer(b".jpg", np.uint8)
+    suffix = np.frombuffer(b".bin", np.uint8)
     for shard in range(10):
         blocks = np.tile(header, (10**6, 1))
         blocks[:, :8] = (shard * 10**6 + np.arange(10**6))[:, None] // 10 ** np.arange(7, -1, -1) % 10 + ord("0")
-        blocks[:, 8:12], blocks[:, 148:156] = jpeg, ord(" ")
+        blocks[:, 8:12], blocks[:, 148:156] = suffix, ord(" ")
         sums = blocks[:, :12].sum(axis=1, dtype=np.int64) + int(blocks[0, 12:].sum())
         blocks[:, 148:154], blocks[:, 154] = sums[:, None] // 8 ** np.arange(5, -1, -1) % 8 + ord("0"), 0
         with open(folder / f"{shard}.tar", "wb") as file:
             file.writelines([blocks.data, bytes(1024)])
     for last in (0, 9):
+        began = time.process_time()
         seconds, source = timed(lambda last=last: jaxinput.open_source(f"{folder}/{{0..{last}}}.tar"))
-        print(f"Indexing {len(source):,} members: {seconds:.1f} s")
+        print(f"Indexing {len(source):,} members: {seconds:.1f} s, {time.process_time() - began:.1f} s of CPU")
     labelled = jaxinput.as_source(
         {"label": np.arange(len(source), dtype=np.int32) % 10}, class_names=list("abcdefghij")
     )
     shuffled = np.random.default_rng(0).permutation(len(source))
-    views = {
+    makers = {
         "split": (source, lambda: source.split({"train": 0.8, "val": 0.2})["train"]),
         "slice": (source, lambda: source[::2]),
         "select, shuffled": (source, lambda: source.select(shuffled)),
+        "map": (source, lambda: source.map(dict)),
         "filter(classes=)": (labelled, lambda: labelled.filter(classes=list("abc"))),
         "map_classes": (labelled, lambda: labelled.map_classes({"a": "x", "b": "x", "c": "y"})),
     }
-    for name, (parent, make) in views.items():
+    alone = {id(parent): worker_memory(parent) for parent in (source, labelled)}
+    print("A worker without a view, private and anonymous MB:", *(each.round(1) for each in alone.values()))
+    for name, (parent, make) in makers.items():
         seconds, view = timed(make)
-        print(
-            f"{name:17} {seconds:.2f} s, {(len(pickle.dumps(view)) - len(pickle.dumps(parent))) / 1e6:.2f} MB a worker"
-        )
+        private, anonymous = worker_memory(view) - alone[id(parent)]
+        print(f"{name:17} {seconds:.2f} s; a worker {private:+.1f} MB private, {anonymous:+.1f} MB anonymous")
 
-    for count in (250, 10_000):
-        with av.open(str(folder / f"{count}.mp4"), "w") as container:
-            options = {"g": "50", "preset": "ultrafast", "bf": "2"}
+
+def video(folder: Path) -> None:
+    import av
+
+    import jaxinput
+
+    pixels = np.random.default_rng(0).integers(0, 64, (120, 160, 3), np.uint8)
+    for (suffix, is_open), count in itertools.product((("mp4", 0), ("avi", 1)), (250, 10_000)):
+        path = folder / f"{count}.{suffix}"
+        with av.open(str(path), "w") as container:
+            options = {"g": "50", "preset": "ultrafast", "bf": "2", "x264-params": f"open-gop={is_open}"}
             stream = container.add_stream("libx264", rate=25, width=160, height=120, options=options)
-            pixels = np.random.default_rng(0).integers(0, 64, (120, 160, 3), np.uint8)
             for number in range(count):
                 container.mux(stream.encode(av.VideoFrame.from_ndarray(np.roll(pixels, number, 1), format="rgb24")))
             container.mux(stream.encode())
-        video = jaxinput.open_source(folder / f"{count}.mp4")[0]["video"]
-        seconds = min(timed(lambda video=video: video[-30:-14])[0] for _ in range(10))
-        print(f"16 frames near the end of {count:,}: {seconds * 1000:.1f} ms")
+        frames = jaxinput.open_source(path)[0]["video"]
+        seconds = min(timed(lambda frames=frames: frames[-30:-14])[0] for _ in range(10))
+        print(f"16 frames near the end of {count:,}, {suffix}{' with open groups' * is_open}: {seconds * 1000:.1f} ms")
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as top:
         os.environ["JAXINPUT_CACHE"] = f"{top}/cache"
-        rates(Path(top), Path(sys.argv[2])) if sys.argv[1] == "rates" else scale(Path(top))
+        if sys.argv[1] == "rates":
+            rates(Path(top), Path(sys.argv[2]))
+        else:
+            for part in sys.argv[2:] or ("views", "video"):
+                {"views": views, "video": video}[part](Path(top))
