@@ -203,9 +203,9 @@ def _decoded_timeline(opener: Opener, packets: list[_Packet]) -> tuple[np.ndarra
                 continue
             frames = _from_key(container, stream, each.offset, mark, uses_offsets=True)
             with contextlib.suppress(require_av().FFmpegError):
-                number = _agrees_from(frames, plain, numbers, range(starts[place], starts[place + _KEYS_TRIED]))
-                if number is not None and (not keys or number > keys[-1][0]):
-                    keys.append((number, each.offset, mark))
+                start = _agrees_from(frames, plain, numbers, range(starts[place], starts[place + _KEYS_TRIED]))
+                if start is not None and (not keys or start > keys[-1][0]):
+                    keys.append((start, each.offset, mark))
     return np.array([time for time, _ in plain], np.int64), np.array(keys, np.int64).reshape(-1, 3)
 
 

@@ -1,18 +1,25 @@
 """One small dataset, and its files in every format and usual layout."""
 
+import gzip
 import io
 import json
+import tempfile
 import wave
+import zipfile
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
+import av
 import h5py
 import numpy as np
 import pyarrow.parquet
 
+import jaxinput
 from jaxinput.sources.formats.records.tf_example import serialise_example
 from jaxinput.sources.formats.records.tfrecord import framed
 from tests.sources.loose_files import annotation, coco, encode, image, noise, picture, voc
-from tests.sources.records import detection
+from tests.sources.records import detection, write_array_record
 from tests.sources.test_shards import packed
 
 CLASSES = ["café", "cup", "pen"]
@@ -88,15 +95,24 @@ def _yaml(form):
     }
 
 
-def _records(form):
+def _tfrecord(records):
+    return b"".join(map(framed, records))
+
+
+def _array_record(records, group_size=1):
+    with tempfile.TemporaryDirectory() as folder:
+        return write_array_record(f"{folder}/a", records, f"group_size:{group_size}").read_bytes()
+
+
+def _records(form, shard=_tfrecord):
     def record(item):
         boxes = [(y0 / 20, x0 / 40, y1 / 20, x1 / 40) for _, (x0, y0, x1, y1) in item.objects]
         labels = [label for label, _ in item.objects]
         texts = [CLASSES[label] for label in labels]
-        return framed(serialise_example(detection(item.data, boxes, [label + 1 for label in labels], text=texts)))
+        return serialise_example(detection(item.data, boxes, [label + 1 for label in labels], text=texts))
 
     shards = {
-        form.format(split=split, shard=f"0000{n}-of-00002"): b"".join(map(record, items[n::2]))
+        form.format(split=split, shard=f"0000{n}-of-00002"): shard(map(record, items[n::2]))
         for split, items in SPLITS.items()
         for n in range(2)
     }
@@ -170,13 +186,13 @@ def _hdf5(items):
     return file.getvalue()
 
 
-def _tfds():
+def _tfds(kind="tfrecord", pack=_tfrecord):
     def shard(items):
-        return b"".join(framed(serialise_example({"image": item.data, "label": _label(item)})) for item in items)
+        return pack(serialise_example({"image": item.data, "label": _label(item)}) for item in items)
 
     listed = [{"name": split, "shardLengths": [str(len(items))]} for split, items in SPLITS.items()]
-    return _by_split("pets-{split}.tfrecord-00000-of-00001", shard) | {
-        "dataset_info.json": json.dumps({"name": "pets", "splits": listed}),
+    return _by_split(f"pets-{{split}}.{kind}-00000-of-00001", shard) | {
+        "dataset_info.json": json.dumps({"name": "pets", "fileFormat": kind, "splits": listed}),
         "label.labels.txt": LISTED,
     }
 
@@ -192,6 +208,47 @@ def _sound(item):
     return file.getvalue()
 
 
+def _video(item):
+    with av.open(file := io.BytesIO(), "w", format="mp4") as container:
+        stream = container.add_stream("png", rate=25, width=4, height=4)
+        stream.pix_fmt = "rgb24"
+        container.mux([*stream.encode(av.VideoFrame.from_ndarray(_pixels(item), format="rgb24")), *stream.encode()])
+    return file.getvalue()
+
+
+def _converted():
+    def example(item):
+        boxes = np.float32([(y0, x0, y1, x1) for _, (x0, y0, x1, y1) in item.objects])
+        return {"image": item.data, "boxes": boxes, "classes": np.int32([n + 1 for n, _ in item.objects])}
+
+    with tempfile.TemporaryDirectory() as folder:
+        for split, items in SPLITS.items():
+            source = jaxinput.as_source(list(map(example, items)), class_names=CLASSES)
+            jaxinput.convert(source, f"{folder}/{split}", num_shards=2)
+        return {
+            str(path.relative_to(folder)): path.read_text() if path.suffix == ".json" else path.read_bytes()
+            for path in sorted(Path(folder).glob("*/[!.]*"))
+        }
+
+
+def _lvis():
+    def content(text, split):
+        found = json.loads(text)
+        for each in found["images"]:
+            each["coco_url"] = f"http://localhost/{split}2017/{each.pop('file_name')}"
+            each |= {"neg_category_ids": [], "not_exhaustive_category_ids": []}
+        return json.dumps(found, ensure_ascii=False)
+
+    return {f"lvis_v1_{split}.json": content(text, split) for split, text in _coco("{split}").items()}
+
+
+def zipped(files):
+    with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in files.items():
+            archive.writestr(name, data)
+    return file.getvalue()
+
+
 def _map(item):
     return encode(np.full((20, 40), _label(item), np.uint8), "PNG")
 
@@ -202,6 +259,7 @@ LAYOUTS = {
     "coco": _coco("annotations/instances_{split}2017.json") | _pictures("{split}2017/{name}"),
     "coco by roboflow": _coco("{split}/_annotations.coco.json") | _pictures("{split}/{name}"),
     "coco in one folder": _coco("{split}.json", "images/") | _pictures("images/{name}"),
+    "lvis": _lvis() | _pictures("{split}2017/{name}"),
     "voc": _voc("Annotations/{name}") | _pictures("JPEGImages/{name}") | _lists("ImageSets/Main/{split}.txt", "{name}"),
     "voc by labelimg": _voc("{split}/{name}") | _pictures("{split}/{name}") | {"classes.txt": LISTED},
     "voc apart": _voc("annotations/{split}/{name}") | _pictures("images/{split}/{name}"),
@@ -220,6 +278,10 @@ LAYOUTS = {
     | {"meta/classes.txt": LISTED},
     "records": _records("{split}-{shard}.tfrecord"),
     "records in folders": _records("{split}/part.record-{shard}"),
+    "records in gzip": _records("{split}-{shard}.tfrecord.gz", lambda records: gzip.compress(_tfrecord(records))),
+    "array records": _records("{split}.array_record-{shard}", _array_record),
+    "grouped array records": _records("{split}/{shard}.arrayrecord", partial(_array_record, group_size=8)),
+    "converted": _converted(),
     "csv": _by_split("{split}/_annotations.csv", _csv) | _pictures("{split}/{name}"),
     "csv without a header": _by_split("{split}_labels.csv", _rows) | _pictures("images/{name}"),
     "json lines": _by_split("{split}/metadata.jsonl", _json_lines) | _pictures("{split}/{name}"),
@@ -229,11 +291,24 @@ LAYOUTS = {
     "metadata": _by_split("{split}/metadata.csv", _metadata) | _pictures("{split}/{name}"),
     "parquet": _by_split("data/{split}-00000-of-00001.parquet", _parquet),
     "webdataset": _by_split("{split}-000000.tar", _tar) | {"classes.txt": LISTED},
+    "webdataset in gzip": _by_split("{split}/0000.tar.gz", lambda items: gzip.compress(_tar(items)))
+    | {"classes.txt": LISTED},
     "tfds": _tfds(),
+    "tfds in array records": _tfds("array_record", _array_record),
     "hdf5": _by_split("{split}.h5", _hdf5),
     "wav": _each("{split}/{label}/{name}.wav", _sound),
+    "video": _each("{split}/{label}/{name}.mp4", _video),
+    "video with lists of splits": _each("videos/{label}/{name}.mp4", _video)
+    | _lists("splits/{split}list01.txt", "{label}/{name}.mp4"),
+    "video in lists": _each("videos/{name}.mp4", _video) | _lists("{split}.txt", "videos/{name}.mp4 {label}"),
+    "video in lists apart": _each("{split}/{name}.mp4", _video) | _lists("meta/{split}.txt", "{name}.mp4 {label}"),
+    "video in tables": _each("{split}/{name}.mp4", _video)
+    | {name: "video_name,tag\n" + rows for name, rows in _lists("{split}.csv", "{name}.mp4,{label}").items()},
     "label maps": _pictures("images/{split}/{name}") | _each("masks/{split}/{name}.png", _map),
 }  # fmt: skip
+#: These are packed, after any disturbance, and opened as one zip file.
+ZIPPED = {f"{layout} in a zip": LAYOUTS[layout] for layout in ("folders", "coco", "yolo by roboflow")}
+LAYOUTS |= ZIPPED
 
 
 def expected(layout, split):
@@ -244,8 +319,9 @@ def expected(layout, split):
             return _pixels(item).tobytes(), [(_label(item), None)]
         if layout == "label maps":
             return item.data, [_label(item)]
-        if layout.startswith(("folders", "metadata", "parquet", "webdataset", "tfds", "wav")):
-            return _pixels(item).tobytes() if layout == "wav" else item.data, [(_label(item), CLASSES[_label(item)])]
+        if layout.startswith(("folders", "metadata", "parquet", "webdataset", "tfds", "wav", "video")):
+            data = _pixels(item).tobytes() if layout.startswith(("wav", "video")) else item.data
+            return data, [(_label(item), CLASSES[_label(item)])]
         return item.data, [(n + 1, CLASSES[n], [y0, x0, y1, x1]) for n, (x0, y0, x1, y1) in item.objects]
 
     return sorted(map(record, SPLITS[split]))
@@ -255,6 +331,8 @@ def contents(source):
     """Each record's data, with the id, name and box of each object, whatever the order of the records."""
 
     def data(example):
+        if "video" in example:
+            return np.asarray(example["video"]).tobytes()
         return bytes(np.uint8(example["audio"] * 128 + 128) if "audio" in example else example.get("image", b""))
 
     def objects(example):

@@ -13,6 +13,9 @@ from pathlib import Path, PurePosixPath
 import pytest
 
 from jaxinput import ConfigError, DataError, open_source
+from jaxinput.sources import formats, opening
+from jaxinput.sources.discovery.listing import Listing
+from jaxinput.sources.storage import Storage
 from tests.sources import drawn
 from tests.sources.loose_files import picture, voc, write
 
@@ -130,6 +133,12 @@ HARMLESS = (wrap, add_stray, change_case, decompose, escape, recode)
 HARMFUL = (rename_folder, nest, rename, remove, blank, add_telling_stray)
 
 
+def written(folder, layout, files):
+    if layout in drawn.ZIPPED:
+        return write(folder, {"pets.zip": drawn.zipped(files)}) / "pets.zip"
+    return write(folder, files)
+
+
 def outcome(folder, split):
     """The contents, or None; and all that was said."""
     said, handler = [], logging.Handler()
@@ -145,14 +154,30 @@ def outcome(folder, split):
     return found, " ".join(said).replace(str(folder), "")
 
 
-def failures(folder, layout, seed):
+def drawn_cases(layout, seed):
     for disturb in HARMLESS + HARMFUL:
-        rng = random.Random(f"{layout} {seed} {disturb.__name__}")
-        files, path = disturb(drawn.LAYOUTS[layout], rng)
-        # Nothing in plain class folders says which images there should be.
-        if layout in ("folders", "wav") and (disturb is remove or str(path).endswith("stray.jpg")):
+        yield disturb, *disturb(drawn.LAYOUTS[layout], random.Random(f"{layout} {seed} {disturb.__name__}"))
+
+
+def every_loss(layout):
+    """Each file that is not of one record, removed, emptied, moved and renamed."""
+    files = drawn.LAYOUTS[layout]
+    for name in (name for name in files if PurePosixPath(name).stem not in {item.name for item in drawn.ITEMS}):
+        path = PurePosixPath(name)
+        yield remove, {key: data for key, data in files.items() if key != name}, path
+        yield blank, files | {name: b""}, path
+        yield nest, *_respelt_inside(files, name)
+        for new in (f"{path.stem} (1){path.suffix}", f"{path.name}.bak"):
+            yield rename, _moved(files, name, str(path.with_name(new))), path
+
+
+def failures(folder, layout, cases):
+    for number, (disturb, files, path) in enumerate(cases):
+        # Nothing in plain class folders says which files there should be.
+        is_added = str(path).endswith("stray.jpg") and layout.startswith("folders")
+        if layout in ("folders", "folders in a zip", "wav", "video") and (disturb is remove or is_added):
             continue
-        place = write(folder / f"{seed}-{disturb.__name__}", files)
+        place = written(folder / str(number), layout, files)
         for split in drawn.SPLITS:
             found, said = outcome(place, split)
             names = (
@@ -170,24 +195,20 @@ def failures(folder, layout, seed):
                 re.search(rf"(?<![a-z]){re.escape(name)}(?![a-z])", said) for name in names
             )
             is_named |= disturb is remove and split in str(path) and f"has no split {split!r}" in said
-            is_named |= layout == "tfds" and disturb is change_case and path.name in said  # TFDS fixes its names.
-            # Classes that are text are numbered over all splits, and nothing says that there was another split.
-            is_alone = (
-                layout in ("parquet", "csv without a header") and disturb in (remove, rename) and split not in str(path)
-            )
-            if (
-                is_alone
-                and found
-                and [data for data, _ in found] == [data for data, _ in drawn.expected(layout, split)]
-            ):
-                continue
-            if found != drawn.expected(layout, split) and not is_named:
-                yield f"{layout}, seed {seed}, {split}: {disturb.__name__} {path}: {said[:500]}"
+            is_named |= (
+                layout.startswith("tfds") and disturb is change_case and path.name in said
+            )  # TFDS fixes its names.
+            expected = drawn.expected(layout, split)
+            # These formats need no names. Without their list the records are the same, ids included.
+            if layout.startswith(("webdataset", "tfds")) and disturb is remove and path.suffix == ".txt":
+                expected = [(data, [(label, None)]) for data, [(label, _)] in expected]
+            if found != expected and not is_named:
+                yield f"{layout}, {split}: {disturb.__name__} {path}: {said[:500]}"
 
 
 @pytest.mark.parametrize("layout", drawn.LAYOUTS)
 def test_every_layout_gives_the_dataset_and_uses_every_file_in_silence(tmp_path, layout):
-    folder = write(tmp_path, drawn.LAYOUTS[layout])
+    folder = written(tmp_path, layout, drawn.LAYOUTS[layout])
     for split in drawn.SPLITS:
         assert outcome(folder, split) == (drawn.expected(layout, split), "")
         usage = open_source(folder, split=split).file_usage
@@ -197,7 +218,7 @@ def test_every_layout_gives_the_dataset_and_uses_every_file_in_silence(tmp_path,
 
 @pytest.mark.parametrize("layout", drawn.LAYOUTS)
 def test_a_disturbance_changes_nothing_or_is_named(tmp_path, layout):
-    assert [failure for seed in range(2) for failure in failures(tmp_path, layout, seed)] == []
+    assert list(failures(tmp_path, layout, [*drawn_cases(layout, 0), *every_loss(layout)])) == []
 
 
 @pytest.mark.parametrize("layout", ["csv", "metadata", "json lines"])
@@ -211,6 +232,52 @@ def test_classes_that_are_lost_with_the_training_split_are_reported(tmp_path, la
 def test_a_stray_label_file_does_not_decide_the_format(tmp_path, layout, name):
     found, said = outcome(write(tmp_path, drawn.LAYOUTS[layout] | {name: TELLING_STRAYS[name]}), "val")
     assert found == drawn.expected(layout, "val") and name in said
+
+
+@pytest.mark.parametrize(
+    ("layout", "names", "missing"),
+    [
+        ("webdataset", "00000.tar 00001.tar 00003.tar", "00002.tar"),
+        ("webdataset", "a-8-x.tar a-2017.tar a-2019.tar", None),
+        ("webdataset", "a_1.tar a_2.tar b_1.tar b_100.tar", None),
+        ("parquet", "part.0.parquet part.2.parquet", "part.1.parquet"),
+        ("records", "a_1_of_3.tfrecord a_3_of_3.tfrecord", "a_2_of_3.tfrecord"),
+        ("records", "a_1_of_2.tfrecord a_2_of_2.tfrecord", None),
+        ("array records", "a-004.arrayrecord a-006.arrayrecord", "a-005.arrayrecord"),
+    ],
+)
+def test_a_gap_in_numbered_shards_is_named(tmp_path, layout, names, missing):
+    write(tmp_path, dict.fromkeys(names.split(), next(iter(drawn.LAYOUTS[layout].values()))))
+    said = outcome(tmp_path, None)[1]
+    assert f"(1: {missing!r})" in said if missing else not said
+    assert not outcome(tmp_path / "*", None)[1]
+
+
+@pytest.mark.parametrize("layout", ["parquet", "csv without a header", "video in tables"])
+def test_one_split_alone_says_that_its_classes_may_be_numbered_otherwise(tmp_path, layout):
+    write(tmp_path, {name: data for name, data in drawn.LAYOUTS[layout].items() if "train" not in name})
+    assert "no training split" in outcome(tmp_path, "val")[1]
+    assert "lost_classes" not in open_source(tmp_path, split="val", class_names=drawn.CLASSES).notes
+
+
+@pytest.mark.parametrize(
+    ("name", "kept", "is_read"),
+    [("PETS.ZIP", None, True), ("my pets (1).zip", None, True), ("pets.zip.bak", None, False)]
+    + [("pets.zip", kept, False) for kept in (0, 3000, -10)],
+)
+def test_a_disturbed_zip_file_is_read_or_named(tmp_path, name, kept, is_read):
+    write(tmp_path, {name: drawn.zipped(drawn.LAYOUTS["coco"])[:kept]})
+    if is_read:
+        assert outcome(tmp_path / name, "val") == (drawn.expected("coco", "val"), "")
+    else:
+        with pytest.raises(DataError, match=name):
+            open_source(tmp_path / name, split="val")
+    assert outcome(tmp_path, "val")[0] is None and (kept == 0 or name in outcome(tmp_path, "val")[1])
+
+
+def test_the_layouts_cover_every_format(tmp_path):
+    folders = (write(tmp_path / str(n), files) for n, files in enumerate(drawn.LAYOUTS.values()))
+    assert {opening._recognise(Listing(folder, Storage())) for folder in folders} == {*sum(formats._BUILT_IN, ())}
 
 
 def test_a_wrapped_tfds_folder_is_not_read_as_plain_records(tmp_path):
@@ -232,6 +299,6 @@ def test_cvat_tasks_with_their_labels_in_other_orders_follow_the_training_split(
 if __name__ == "__main__":
     logging.getLogger("jaxinput").propagate = False
     for number, name in enumerate(sys.argv[3:] or drawn.LAYOUTS):
-        for trial in range(int(sys.argv[2])):
-            for line in failures(Path(sys.argv[1], str(number)), name, trial):
-                print(line, flush=True)
+        cases = [*every_loss(name), *(case for seed in range(int(sys.argv[2])) for case in drawn_cases(name, seed))]
+        for line in failures(Path(sys.argv[1], str(number)), name, cases):
+            print(line, flush=True)

@@ -15,6 +15,7 @@ from jaxinput.sources.storage import Entry
 _NAME = re.compile(
     r"(\w*class(es|_?names|_list)|labels|.+\.labels|label_?(map|list|names))\.txt|.+\.(names|labels|pbtxt)", re.I
 )
+_COPY = re.compile(r"\.(bak|old|orig)$| ?(\([0-9]+\)|(- )?copy)(?=\.)", re.I)
 _MAX_BYTES = 16 << 20
 
 
@@ -33,12 +34,12 @@ def nearby(listing: Listing, folders: Iterable[str], preferred: Sequence[str] = 
 
 
 def unclaimed(listing: Listing) -> list[str]:
-    """The paths of the files that are named as class lists are, and that no reader has taken."""
-    files = listing.with_suffix(".txt", ".names", ".labels", ".pbtxt", depth=ANY_DEPTH)
+    """The paths of the files that are named as class lists or their copies are, and that no reader has taken."""
+    files = listing.with_suffix(".txt", ".names", ".labels", ".pbtxt", ".bak", ".old", ".orig", depth=ANY_DEPTH)
     return [
         file.path
         for file in files
-        if file.path not in listing.claimed and _is_named_as_one(file)
+        if file.path not in listing.claimed and file.size <= _MAX_BYTES and _NAME.fullmatch(_COPY.sub("", file.name))
         if paths.suffix(file.path) != ".pbtxt" or label_map.is_one(text.decode(listing.head(file)))
     ]
 

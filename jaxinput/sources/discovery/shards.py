@@ -10,11 +10,14 @@ import braceexpand
 from jaxinput.errors import ConfigError, DataError
 from jaxinput.sources import paths
 from jaxinput.sources.discovery import image_files, split_names, splits
-from jaxinput.sources.discovery.listing import ANY_DEPTH, Listing
+from jaxinput.sources.discovery.listing import ANY_DEPTH, Listing, some
 from jaxinput.sources.storage import AccessRefused, Entry, Storage
 
 _BRACES = re.compile(r"\{[^{}]*(\.\.|,)[^{}]*\}")
 _NUMBERED = re.compile(r"(.*?)-?([0-9]{1,6})-of-([0-9]{1,6})")
+_COUNTED = re.compile(r"(.*?)([0-9]{1,6})([-_]of[-_]([0-9]{1,6})(?![0-9]).*)", re.IGNORECASE)
+_IN_SEQUENCE = re.compile(r"(.*?)(?<![0-9])([0-9]{1,6})((?:\.[a-zA-Z]\w*)*)")
+_LIKE_A_SHARD = re.compile(r"(^|-)[0-9]{5}|(^|[_.-])0[0-9]{2}")
 _MOST_NAMES = 1_000_000
 
 
@@ -41,7 +44,7 @@ def outweigh_images(listing: Listing, files: Sequence[Entry]) -> bool:
     groups = listing.by_suffix(ANY_DEPTH)
     pictures = [file for suffix in image_files.SUFFIXES for file in groups.get(suffix, ())]
     at_top = len(pictures) <= 8 and all(listing.relative(file.path).count("/") < 2 for file in pictures)
-    are_numbered = all(re.search(r"-\d{5}", file.name) for file in files)
+    are_numbered = all(_LIKE_A_SHARD.search(file.name) for file in files)
     are_larger = sum(file.size for file in files) > 100 * sum(file.size for file in pictures)
     return not pictures or (at_top and (are_numbered or are_larger))
 
@@ -68,7 +71,33 @@ def in_split(listing: Listing, files: Sequence[Entry], split: str | None) -> lis
     chosen = set(parts[splits.select(listing, parts, split)])
     own = [file for file in files if file.path in chosen]
     _check_complete(listing, own)
+    note_gaps(listing, own)
     return own
+
+
+def note_gaps(listing: Listing, files: Sequence[Entry]) -> None:
+    """Warns where the numbers of a folder's files skip some, or stop short of a count such as "_of_8"."""
+    sets: dict[tuple[str, str, int], dict[int, str]] = {}
+    for file in files if listing.folder else ():
+        name = listing.relative(file.path)
+        if match := _COUNTED.fullmatch(name):
+            sets.setdefault((match[1], match[3], int(match[4])), {})[int(match[2])] = match[2]
+        elif match := _IN_SEQUENCE.fullmatch(name):
+            sets.setdefault((match[1], match[3], 0), {})[int(match[2])] = match[2]
+    for (start, end, count), numbers in sets.items():
+        first, last, width = min(numbers), max(numbers), min(map(len, numbers.values()))
+        if count:
+            expected = range(1, count + 1) if last == count else range(count)
+        else:  # Years and sizes are no sequence.
+            is_sequence = (first < 2 or numbers[first].startswith("0")) and last - first < 2 * len(numbers)
+            expected = range(first, last + 1) if is_sequence else range(0)
+        if len(numbers) < len(expected):
+            missing = (f"{start}{number:0{width}}{end}" for number in expected if number not in numbers)
+            listing.note(
+                "missing_shards",
+                f"Shards are missing from the numbered files ({len(expected) - len(numbers):,}: "
+                f"{some(list(itertools.islice(missing, 11)))}). Finish the copy, or name the files by a pattern.",
+            )
 
 
 def _check_complete(listing: Listing, files: Sequence[Entry]) -> None:

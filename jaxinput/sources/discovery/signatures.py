@@ -65,6 +65,7 @@ def _other(what: str, advice: str) -> Reason:
     return Reason("unread_data", what, advice)
 
 
+_ARCHIVES = _other("Archives", "Open a zip file or WebDataset's tars by their own path, or unpack it.")
 _TABLES = (".csv", ".tsv")
 #: The first that fits a file describes it. A reader for one of these claims its files, and needs no change here.
 SIGNATURES = (
@@ -104,10 +105,7 @@ SIGNATURES = (
         _other("Parquet or Arrow tables", "Open Parquet by its own path, and Arrow through `datasets`."),
         (".parquet", ".arrow"),
     ),
-    Signature(
-        _other("Archives", "Open a zip file or WebDataset's tars by their own path, or unpack it."),
-        (".tar", ".tgz", ".zip", ".7z", ".rar"),
-    ),
+    Signature(_ARCHIVES, (".tar", ".tgz", ".zip", ".7z", ".rar")),
     Signature(_other("Record files", "Open them by their own path."), (".tfrecord", ".tfrecords", ".tfrec", ".record")),
     Signature(_other("Videos", "To read them, pass format='video'."), (".mp4", ".mov", ".avi", ".webm", ".mkv")),
     Signature(
@@ -169,6 +167,8 @@ def reason_for(listing: Listing, file: Entry) -> Reason:
         return signature.reason
     if suffix in (".xml", ".json", ".jsonl", ".csv") and not file.size:
         return _EMPTY
+    if file.name.lower().endswith((".tar.gz", ".tar.bz2", ".tar.xz")):
+        return _ARCHIVES
     if paths.suffix(paths.stem(file.path)) in (".wav", ".mp4", ".tar", ".parquet", ".h5"):
         return _other("Data files under another suffix", _RENAMED.advice)
     if paths.suffix(paths.stem(file.path)) in (".txt", ".xml", ".json") or not suffix:

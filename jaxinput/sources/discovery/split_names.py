@@ -45,6 +45,11 @@ def is_split(name: str) -> bool:
     return bool(mentioned(name)) and _FILLERS.issuperset(rest(name))
 
 
+def as_training(name: str) -> str:
+    """The name that another split's file would have in the training split."""
+    return re.sub(rf"(?<![a-z])({'|'.join(_SPLITS)})(?![a-z])", "train", name, flags=re.IGNORECASE)
+
+
 def ends_in_split(name: str) -> bool:
     return any(word in _SPLITS for word in words(name)[-1:])
 

@@ -19,7 +19,7 @@ from jaxinput.image_paths import with_image_read
 from jaxinput.ops import boxes
 from jaxinput.source import Source, image_size
 from jaxinput.sources import paths
-from jaxinput.sources.discovery import classes, image_files, splits
+from jaxinput.sources.discovery import classes, image_files, splits, text
 from jaxinput.sources.discovery.classes import ClassNames
 from jaxinput.sources.discovery.listing import NEAR, Listing
 from jaxinput.sources.formats.records import indexing, layouts, packed_fields, tfrecord
@@ -31,7 +31,7 @@ from jaxinput.sources.storage import Entry, Storage
 
 T = TypeVar("T")
 
-#: A conversion with `max_side` has the second, which keeps out readers that would take its pixels for the original's.
+#: A conversion of shrunk images has the second, which keeps out readers that would take its pixels for the original's.
 FORMAT_VERSION, SHRUNK_VERSION = 1, 2
 PLAN_NAME, MANIFEST_NAME = "jaxinput-plan.json", "jaxinput-manifest.json"
 _STANDARD_ROLES = ("image", "id", "height", "width", *layouts.CORNERS, "classes", "is_crowd", "areas")
@@ -140,7 +140,7 @@ def read_note(storage: Storage, folder: str, name: str, kind: type[T]) -> T | No
     path = paths.join(folder, name)
     if not storage.exists(path):
         return None
-    content = storage.read(path)
+    content = text.decode(storage.read(path))
     try:
         version = msgspec.json.decode(content, type=_Versioned).version
         if version in (FORMAT_VERSION, SHRUNK_VERSION):

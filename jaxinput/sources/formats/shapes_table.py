@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxinput.errors import DataError
 from jaxinput.sources import paths
-from jaxinput.sources.discovery import class_lists, classes, splits
+from jaxinput.sources.discovery import class_lists, classes, split_names, splits
 from jaxinput.sources.discovery.classes import CategoryId, ClassMap
 from jaxinput.sources.discovery.listing import Listing
 from jaxinput.sources.indexing import table
@@ -89,6 +89,26 @@ def note_lost_tables(listing: Listing, file: Entry, others: Sequence[Entry]) -> 
         lost.append(paths.join(training, file.name))
     for path in lost:
         note_lost_classes(listing, path)
+    if not lost:
+        note_without_training(listing, file, others)
+
+
+def note_without_training(listing: Listing, file: Entry, others: Sequence[Entry]) -> None:
+    """For the same, where `file` is of a split and none of the other annotation files is of the training split."""
+
+    def name(entry: Entry) -> str:
+        inside = listing.relative(entry.path)
+        is_in_split = not split_names.mentioned(inside) and split_names.is_split(paths.basename(listing.root))
+        return f"{paths.basename(listing.root)}/{inside}" if is_in_split else inside
+
+    has_training = any(word.startswith("train") for each in (file, *others) for word in split_names.words(name(each)))
+    if split_names.mentioned(name(file)) and not has_training:
+        listing.note(
+            "lost_classes",
+            f"The classes are numbered by the names that occur, and no training split, such as "
+            f"{split_names.as_training(name(file))}, is read for its names. So the class ids may not be those of that "
+            "split. Open the folder that holds both, or pass class_names=.",
+        )
 
 
 def note_lost_classes(listing: Listing, path: str) -> None:

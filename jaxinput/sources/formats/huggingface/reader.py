@@ -99,6 +99,8 @@ def open(
         listed=others,
         settings=settings,
     )
+    if class_names is None and not index.metadata["names"] and any(isinstance(n, str) for n in index.metadata["used"]):
+        shapes_table.note_without_training(listing, files[0], others)
     maps = {
         role: parquet.Embedded(index, role, storage, files) for role in parquet.PICTURES if f"{role}.places" in index
     }

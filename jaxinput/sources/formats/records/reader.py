@@ -10,7 +10,7 @@ from jaxinput.errors import ConfigError, DataError
 from jaxinput.example import Example
 from jaxinput.source import Source
 from jaxinput.sources import orientation, paths
-from jaxinput.sources.discovery import image_files, split_names, splits
+from jaxinput.sources.discovery import image_files, shards, split_names, splits
 from jaxinput.sources.discovery import label_map as label_maps
 from jaxinput.sources.discovery.classes import ClassNames
 from jaxinput.sources.discovery.listing import NEAR, Listing, PathLike, Reason
@@ -63,6 +63,7 @@ def open(
     """Opens TFRecord or ArrayRecord files. docs/records.md describes the options."""
     entries = _in_split(listing, _record_files(listing), split)
     _check_shards(entries, listing)
+    shards.note_gaps(listing, [entry for entry in entries if not _SHARD.fullmatch(entry.path)])
     listing.claim(entries)
     if parse is not None:
         if keys or label_map or class_offset is not None or boxes_in_pixels or exif != "auto" or sample_rate:

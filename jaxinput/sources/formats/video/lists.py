@@ -10,6 +10,7 @@ from jaxinput.sources.discovery.listing import Listing
 from jaxinput.sources.storage import Entry
 
 SUFFIXES = (".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi")
+LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")
 _PATH = rf"[^\0]{{1,1000}}?(?:{'|'.join(map(re.escape, SUFFIXES))})"
 _WITH_SPACES = re.compile(rf'({_PATH})"?(?:\s+"?(.*?)"?)?', re.IGNORECASE)
 _MENTION = re.compile(rf"\w({'|'.join(map(re.escape, SUFFIXES))})\b", re.IGNORECASE)
@@ -25,17 +26,17 @@ class Listed(NamedTuple):
 
 
 def is_list(listing: Listing, file: Entry) -> bool:
-    if file.is_dir or paths.suffix(file.path) not in (".txt", ".csv", ".tsv", ".lst", ".list"):
+    if file.is_dir or paths.suffix(file.path) not in LIST_SUFFIXES:
         return False
     return any(map(_MENTION.search, text.lines(text.decode(listing.head(file)))[:3]))
 
 
-def labels_in(listing: Listing, path: str) -> set[str]:
-    """Those of a list that is not being opened, as far as it can be read."""
+def peek(listing: Listing, path: str) -> Listed:
+    """A list that is not being opened, as far as it can be read."""
     try:
-        return set(parse(listing.peek_text(path), path, strict=False).labels) - {""}
+        return parse(listing.peek_text(path), path, strict=False)
     except DataError:
-        return set()
+        return Listed([], [], [])
 
 
 def parse(content: str, where: str, *, strict: bool = True) -> Listed:

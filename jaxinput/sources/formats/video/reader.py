@@ -20,16 +20,19 @@ from jaxinput.sources.discovery import (
     classes,
     image_files,
     named_images,
+    split_names,
     splits,
     unread,
 )
-from jaxinput.sources.discovery.listing import Listing, PathLike, some
+from jaxinput.sources.discovery.listing import ANY_DEPTH, OTHER_SPLIT, Listing, PathLike, Reason, by_folder, some
 from jaxinput.sources.formats import shapes_table
 from jaxinput.sources.formats.video import containers, lists
 from jaxinput.sources.indexing import index_file, index_store
 from jaxinput.sources.indexing.index_file import Index
 from jaxinput.sources.ranged_file import ranged_file
 from jaxinput.sources.storage import Entry, Storage
+
+_UNLISTED = Reason("unlisted_files", "Videos that no list names", "Add them to a list to use them.")
 
 
 class Videos(Source):
@@ -94,17 +97,21 @@ def open(
     class_names: classes.ClassNames | None = None,
 ) -> Source:
     stored_video.require_av()
-    described = [file for file in listing.files(1)[:256] if lists.is_list(listing, file)]
+    described = _lists(listing)
     declared: dict[classes.CategoryId, str]
-    if described and (not listing.folder or lists.labels_in(listing, described[0].path)):
+    if described and (not listing.folder or any(lists.peek(listing, described[0].path).labels)):
         file = splits.one_file(listing, described, split)
         names, labels, columns = lists.parse(listing.read_text(file.path), file.path)
         if columns:
             listing.note("unread_fields", f"Columns are not read: {some(columns)}. That of the classes is named label.")
         files, root = named_images.find(listing, [names], file.path, videos), paths.parent(file.path)
         others = shapes_table.other_tables(listing, file, described)
-        every = {*labels, *(each for other in others for each in lists.labels_in(listing, other.path))} - {""}
+        theirs = [lists.peek(listing, other.path) for other in others]
+        _account_for(listing, {named_images.key(name) for each in theirs for name in each.names})
+        every = {*labels, *(label for each in theirs for label in each.labels)} - {""}
         is_numbered = all(each.isdecimal() for each in every)
+        if not is_numbered and class_names is None:
+            shapes_table.note_lost_tables(listing, file, others)
         declared = {} if is_numbered else {name: name for name in class_lists.ordered(every)}
         keys = [classes.category_id(label) if is_numbered else label for label in labels]
     else:
@@ -136,6 +143,27 @@ def open(
         root,
         class_map,
     )
+
+
+def _lists(listing: Listing) -> list[Entry]:
+    """Those at the top. Deeper ones count if all the videos lie under their folder, or if no folders are classes."""
+    if found := [file for file in listing.files(1)[:256] if lists.is_list(listing, file)]:
+        return found
+    texts = sorted(listing.with_suffix(*lists.LIST_SUFFIXES, depth=ANY_DEPTH), key=lambda file: file.path.count("/"))
+    found = [file for file in texts[:64] if lists.is_list(listing, file)]
+    found = [file for file in found if file.path.count("/") == found[0].path.count("/")]
+    folders = by_folder(listing.with_suffix(*lists.SUFFIXES, depth=ANY_DEPTH))
+    names = set(map(paths.basename, folders))
+    is_above = bool(found) and all(paths.is_inside(folder, paths.parent(found[0].path)) for folder in folders)
+    return found if is_above or len(names - set(split_names.among(names))) < 2 else []
+
+
+def _account_for(listing: Listing, elsewhere: set[str]) -> None:
+    """Says why videos are left if the list does not name them. Other lists name those `elsewhere`."""
+    for file in listing.with_suffix(*lists.SUFFIXES, depth=ANY_DEPTH):
+        is_elsewhere = named_images.key(file.name) in elsewhere
+        is_apart = listing.split and split_names.in_path(listing.relative(file.path)) not in ("", listing.split)
+        listing.set_aside([file.path], OTHER_SPLIT if is_elsewhere or is_apart else _UNLISTED)
 
 
 def _members(files: Sequence[Entry]) -> list[Entry]:

@@ -196,7 +196,8 @@ def open(
         cause = index.metadata["problems"][0][1] if len(source) else "Members must be named like 0001.jpg."
         raise DataError(f"No sample can be read. {cause}", files[0].path)
     source.note_faults(listing)
-    if class_names is None and (file := next(class_lists.nearby(listing, [root, listing.root]), None)):
+    folders = [root, paths.common_folder(file.path for file in every), listing.root]
+    if class_names is None and (file := next(class_lists.nearby(listing, folders), None)):
         class_names = {int(key): name for key, name in class_lists.by_line(listing.read_text(file.path)).items()}
     source.class_names = classes.resolve({}, where=root, class_names=class_names, first=0).names
     return source
