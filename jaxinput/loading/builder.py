@@ -4,14 +4,16 @@ It runs in any thread of any process, and gives the same bytes in each.
 """
 
 import bisect
+import contextlib
 import copy
 import functools
 import hashlib
 import itertools
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
+import jax
 import numpy as np
 
 from jaxinput import counters
@@ -37,6 +39,14 @@ from jaxinput.user_source import as_source
 
 _SAMPLED_ROWS = 4
 _MIN_CAPACITY = 127  # The most boxes whose numbers fit one byte: room for transforms that add some, at no cost.
+
+
+@contextlib.contextmanager
+def _jax_on_cpu() -> Iterator[None]:
+    """A transform that uses JAX must round as it does in a worker, which has no accelerator."""
+    platforms = getattr(jax.config, "jax_platforms", None) or "cpu"
+    with jax.default_device("cpu") if "cpu" in platforms.split(",") else contextlib.nullcontext():
+        yield
 
 
 class Builder:
@@ -136,6 +146,7 @@ class Builder:
     def check_memory(self, rows: int, batches: int) -> None:
         check_memory(self.batch_bytes(rows) * batches, f"{batches} x {rows:,} rows")
 
+    @_jax_on_cpu()
     def run(
         self,
         record: int,
@@ -213,6 +224,7 @@ class Builder:
             outcome.merge(part)
         return arrays, outcome
 
+    @_jax_on_cpu()
     def fill(
         self, step: int, rows: np.ndarray, out: Mapping[str, np.ndarray], first: int, thread: ThreadState
     ) -> Outcome:
@@ -258,6 +270,7 @@ class Builder:
         completed = functools.partial(self.with_own_fields, ids=self.source_ids)
         return Filling(self._pipelines[variant.canvas], schema, completed, out, thread)
 
+    @_jax_on_cpu()
     def _learn(self, variant: Variant, step: int, rows: np.ndarray, thread: ThreadState) -> Schema:
         plan, bucket, pipeline = self.plan, variant.bucket, self._pipelines[variant.canvas]
         own = plan.records(step, rows[:MAX_ATTEMPTS]).tolist() if bucket == plan.bucket(step) else []

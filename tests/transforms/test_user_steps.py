@@ -3,6 +3,7 @@ import pickle
 import random
 
 import grain
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -101,6 +102,19 @@ def test_what_cannot_be_a_batch_is_refused_by_name(step, error, message):
 def test_hidden_randomness_behind_a_coin_is_refused(seed):
     with pytest.raises(ConfigError, match="random by itself"):
         numbers(steps=[lambda e, rng: {"y": np.random.rand() if rng.random() < 0.3 else 0.0}], seed=seed).batch_at(0)
+
+
+def test_a_step_that_uses_jax_computes_on_the_cpu_whatever_the_program_s_device():
+    def note_device(example):
+        return {**example, "device": jax.numpy.zeros(1).device.id}
+
+    jax.config.update("jax_default_device", jax.devices()[3])  # It stands for an accelerator.
+    try:
+        loader = numbers(steps=[note_device], max_steps=1)
+        assert note_device({})["device"] == 3
+        assert not any(batch["device"].any() for batch in (*loader, loader.batch_at(0)))
+    finally:
+        jax.config.update("jax_default_device", None)
 
 
 def test_a_step_cannot_change_the_source():
