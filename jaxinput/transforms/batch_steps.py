@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxinput.errors import ConfigError
+from jaxinput.ops.division import corrected
 from jaxinput.settings import Count
 from jaxinput.transforms.access import matching
 from jaxinput.transforms.base import Axes, Batch, BatchStep
@@ -18,7 +19,7 @@ _LIMB_BITS = 11  # Sums of 11-bit limbs stay within int32 for up to 2**20 rows.
 class GlobalMeans(BatchStep):
     """Replaces int32 [B, 1] counts by their float32 mean over the valid rows, and by 0 in padding rows.
 
-    The counts are summed as integers and divided once, so the result does not depend on the device count.
+    The counts are summed as integers and divided once, so the result does not depend on the devices.
     """
 
     name: str = "global_means"
@@ -30,7 +31,7 @@ class GlobalMeans(BatchStep):
     def finish(self, batch: Batch) -> Batch:
         valid = batch["valid"][:, None]
         xp = valid.__array_namespace__()
-        rows = xp.maximum(valid.sum(dtype=np.int32), 1).astype(np.float32)
+        rows = xp.maximum(valid.sum(dtype=np.int32, keepdims=True), 1)
         means = {}
         for key in filter(self.touches, batch):
             counts = xp.where(valid, batch[key].astype(np.int32), 0)
@@ -38,7 +39,7 @@ class GlobalMeans(BatchStep):
                 ((counts >> shift) & (2**_LIMB_BITS - 1)).sum(dtype=np.int32).astype(np.float32) * 2.0**shift
                 for shift in range(0, 32, _LIMB_BITS)
             )
-            means[key] = xp.where(valid, total / rows, np.float32(0))
+            means[key] = xp.where(valid, corrected(total / rows.astype(np.float32), total, rows), np.float32(0))
         return {**batch, **means}
 
 
