@@ -23,6 +23,7 @@ _OWN_BUCKET_ATTEMPTS = 4
 _TOGETHER_SECONDS, _MOST_TOGETHER, _MOST_FUSED = 0.04, 16, 64
 # Earlier rows' time says nothing of a sudden large photograph, so this many encoded bytes end such a run too.
 _TOGETHER_BYTES = 4 << 20
+_FUSED_BYTES = 1 << 18  # Fused rows have little code to keep in the cache, so their pictures stay there instead.
 Job = tuple[int, Row]
 _Read = tuple[Job, int, Any]  # With its place in the buffers, and its record or error.
 
@@ -73,10 +74,11 @@ class Filling(NamedTuple):
 
     def _fill_alone(self, fused: FusedCrops | None, read: list[_Read], skipped: list[str]) -> None:
         """For rows that share no record."""
-        for run in _runs(read, _MOST_FUSED):
-            for left in _runs(self._fused(fused, run) if fused else run, _MOST_TOGETHER):
-                jobs, places, examples = map(list, zip(*left, strict=True))
-                self._fill_rows(jobs, places, self.pipeline.transformed(examples, jobs, self.thread), skipped)
+        if fused:
+            read = [left for run in _runs(read, _MOST_FUSED, _FUSED_BYTES) for left in self._fused(fused, run)]
+        for run in _runs(read, _MOST_TOGETHER, _TOGETHER_BYTES):
+            jobs, places, examples = map(list, zip(*run, strict=True))
+            self._fill_rows(jobs, places, self.pipeline.transformed(examples, jobs, self.thread), skipped)
 
     def _fill_rows(self, jobs: list[Job], places: list[int], results: list[Any], skipped: list[str]) -> None:
         for (record, row), at, result in zip(jobs, places, results, strict=True):
@@ -136,13 +138,13 @@ def attempts_with(pipeline: Pipeline, record: int, row: Row) -> Iterator[Row]:
         yield from (attempt for attempt in attempts if _substitute(plan, attempt) == record)
 
 
-def _runs(read: list[_Read], most: int) -> Iterator[list[_Read]]:
+def _runs(read: list[_Read], most: int, most_bytes: int) -> Iterator[list[_Read]]:
     """The rows in runs that may be decoded together."""
     start = size = 0
     for stop, (_, _, example) in enumerate(read, 1):
         image = example.get("image") if type(example) is dict else None
         size += len(image) if type(image) is bytes else 0
-        if size >= _TOGETHER_BYTES or stop in (start + most, len(read)):
+        if size >= most_bytes or stop in (start + most, len(read)):
             yield read[start:stop]
             start, size = stop, 0
 

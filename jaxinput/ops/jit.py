@@ -22,7 +22,7 @@ from numba.core.caching import FunctionCache
 F = TypeVar("F", bound=Callable[..., Any])
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
-_SHARED = ("simd.py", "vectors.py", "scanlines.py", "tile_instructions.py", "jpeg/instructions.py")
+_SHARED = ("simd.py", "vectors.py", "scanlines.py", "tile_instructions.py", "jpeg/instructions.py", "jpeg/tables.py")
 _kernels: list[Any] = []
 
 

@@ -78,7 +78,7 @@ class Guarded:
 
     def __init__(self, rng):
         self._rng, arenas = rng, []
-        for _ in range(16):  # More than one picture takes.
+        for _ in range(24):  # More than one picture takes.
             arena = np.frombuffer(mmap.mmap(-1, _ARENA + 2 * mmap.PAGESIZE), np.uint8)
             for page in (arena.ctypes.data, arena.ctypes.data + mmap.PAGESIZE + _ARENA):
                 assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(page), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
@@ -104,14 +104,14 @@ class Guarded:
 def fuzz(count, seed):
     """How many files were decoded, left to libjpeg-turbo, and refused."""
     rng, verdicts = random.Random(seed), collections.Counter()
-    np.asarray(jpeg.Jpeg.read(drawn(rng)))  # Compiles, which needs the real NumPy.
+    np.asarray(jpeg.Jpeg.read(drawn(rng, 16)))  # Compiles, which needs the real NumPy.
     with contextlib.ExitStack() as stack:
         guarded = Guarded(rng)
         for module in (jpeg, entropy, pixels):
             stack.enter_context(mock.patch.object(module, "np", guarded))
         for number in range(count):
             if number % 100 == 0:
-                original = drawn(rng, 48)
+                original = drawn(rng, 160 if number % 1000 == 0 else 48)
             data = mutated(rng, original)
             try:
                 ours = jpeg.Jpeg.read(data)

@@ -15,6 +15,7 @@ from jaxinput.errors import DataError
 from jaxinput.ops import codecs, jpeg
 from jaxinput.ops.image import DeferredImage
 from jaxinput.ops.jpeg import Jpeg, pixels
+from jaxinput.ops.jpeg.header import read_header
 from tests.ops.jpeg_fuzz import box_in, drawn, fuzz
 from tests.sources.loose_files import encode
 
@@ -34,9 +35,24 @@ def assert_regions_equal(data, rng):
 
 
 def test_regions_of_drawn_jpegs_equal_those_of_a_full_decode():
-    rng = random.Random(0)
-    for number in range(10_000):
-        assert_regions_equal(drawn(rng, 700 if number % 200 == 0 else 80), rng)
+    rng, ours, others = random.Random(0), 0, 0
+    while ours < 10_000:
+        data = drawn(rng, 700 if (ours + others) % 200 == 0 else 80)
+        if Jpeg.read(data) is None:
+            layout = read_header(data).layout  # Only noise is left, whose blocks seldom end early.
+            assert len(data) > 32 * layout.mcu_rows * layout.mcu_columns * layout.mcu_blocks
+            others += 1
+        else:
+            assert_regions_equal(data, rng)
+            ours += 1
+
+
+@pytest.mark.parametrize("options", [{}, {"subsampling": 0, "optimize": True}, {"restart_marker_rows": 3}])
+@pytest.mark.parametrize("noisy_rows", [slice(0), slice(300), slice(-300, None), slice(500, 520)])
+def test_a_picture_with_large_flat_parts_is_ours(noisy_rows, options):
+    canvas = np.full((1200, 900, 3), 255, np.uint8)
+    canvas[noisy_rows] = np.random.default_rng(0).integers(100, 160, canvas[noisy_rows].shape)
+    assert_regions_equal(encode(Image.fromarray(canvas), **options), random.Random(0))
 
 
 def test_regions_of_every_shared_jpeg_equal_those_of_a_full_decode(shared):
@@ -118,9 +134,9 @@ def test_decode_gives_the_same_image_as_libjpeg_turbo(orientation):
 def test_only_the_pixels_around_a_crop_are_made_and_each_once(monkeypatch):
     made, draw = np.zeros((150, 210), int), pixels.draw
 
-    def counted(coefficients, header, box, out):
+    def counted(scan, header, box, out):
         made[box[0] : box[2], box[1] : box[3]] += 1
-        draw(coefficients, header, box, out)
+        draw(scan, header, box, out)
 
     monkeypatch.setattr(pixels, "draw", counted)
     image = DeferredImage(jpeg.decode(photograph()))

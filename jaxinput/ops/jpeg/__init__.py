@@ -9,13 +9,13 @@ from numpy.typing import DTypeLike
 
 from jaxinput.ops import codecs
 from jaxinput.ops.jpeg import pixels
-from jaxinput.ops.jpeg.entropy import read_coefficients
+from jaxinput.ops.jpeg.entropy import Scan, read_scan
 from jaxinput.ops.jpeg.header import Header, read_header
 
 #: (top, left, bottom, right), without the last two.
 Box = tuple[int, int, int, int]
 
-_MIN_BYTES = 8192  # In a smaller file, building the tables costs more than is saved.
+_MIN_BYTES = 1 << 14  # In a smaller file, building the tables costs more than is saved.
 
 
 class Jpeg:
@@ -23,17 +23,17 @@ class Jpeg:
 
     dtype = np.dtype(np.uint8)
 
-    def __init__(self, header: Header, coefficients: np.ndarray) -> None:
+    def __init__(self, header: Header, scan: Scan) -> None:
         self.shape = (header.layout.height, header.layout.width, 3)
-        self._header, self._coefficients = header, coefficients
+        self._header, self._scan = header, scan
         self._made: tuple[np.ndarray, Box] | None = None
 
     @staticmethod
     def read(data: bytes) -> "Jpeg | None":
         """None unless it is a flawless ordinary JPEG."""
         header = read_header(data) if codecs.jpeg_size(data, strict=True) else None
-        coefficients = None if header is None else read_coefficients(data, header)
-        return None if header is None or coefficients is None else Jpeg(header, coefficients)
+        scan = None if header is None else read_scan(data, header)
+        return None if header is None or scan is None else Jpeg(header, scan)
 
     def region(self, top: int, left: int, bottom: int, right: int) -> np.ndarray:
         """An array of the whole picture's shape that is set inside this box, which may reach past the edges."""
@@ -49,7 +49,7 @@ class Jpeg:
             missing = [(top, left, y0, right), (y0, left, y1, x0), (y0, x1, y1, right), (y1, left, bottom, right)]
         for part in missing:
             if part[0] < part[2] and part[1] < part[3]:
-                pixels.draw(self._coefficients, self._header, part, out)
+                pixels.draw(self._scan, self._header, part, out)
         self._made = out, box  # As one, since threads may share the picture.
         return out
 

@@ -1,50 +1,70 @@
-"""Huffman decoding of a scan into coefficients.
+"""Reads and checks a whole scan, and notes each look-up, so that any block's coefficients can be made later.
 
-Each look-up has to wait for the one before it, and that wait is the cost. So one look-up reads two symbols where
-both fit its index, and no branch depends on a symbol but the one that ends a block.
+A look-up has to wait for the one before it. So the stream is cut into parts, and their look-ups take turns. Each part
+but the first begins with a guess, and is wrong until it happens on the start of a block with the right table. From
+then on it is right, which shows when the part before it arrives at the same bit in the same state.
 """
 
-from typing import Any
+import functools
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxinput.ops.jit import inner_kernel, kernel
-from jaxinput.ops.jpeg import instructions
-from jaxinput.ops.jpeg.header import ZIGZAG, Header
+from jaxinput.ops.jpeg import instructions, tables
+from jaxinput.ops.jpeg.header import Header
+from jaxinput.ops.jpeg.tables import BITS, i64, u64
 
-u64: Any = np.uint64  # Numba adds a check for negative indices to each look-up by a signed one.
-i64: Any = np.int64
-
-_AC_BITS, _DC_BITS = 10, 8  # Of a table's index. Wider tables would not stay in the first-level cache.
-# An entry describes one symbol or two, in these bytes:
-_LENGTH = 0  # The bits of both, with their values. 0 where the code and its value's sign are longer than the index.
-_FIRST_STEP, _STEP = 1, 2  # How far along the block the first goes, and both.
-_SECOND_LENGTH = 3  # The bits to give back if the first filled the block.
-_FIRST_VALUE = 4  # int16. In an entry of one symbol, the bits of the index that it needs.
-_BIAS = 6  # int16. Added to the entry's bits, it gives the last value.
-# Steps that end a block wherever they start, and can be told apart afterwards.
-_INVALID, _END_OF_BLOCK = 96, 192
-
-# A table is one row of words. After its entries come the last long code's entry, and for each length of code
-# the first 16 bits that are past its codes, and what leads from a code to its symbol's place in the file.
-_LONG = 1 << _AC_BITS
-_LIMITS, _PLACES, _TABLE_WORDS = _LONG + 1, _LONG + 18, _LONG + 35
-_SPARE_BYTES = 512  # More than one block can take, so that the end is looked for only between blocks.
-# Steps past the block write to the next block's first value, which is set later.
-_SLOTS = np.concatenate([ZIGZAG, np.full(256, 64)]).astype(np.uint8)
+_PARTS = 8
+_TURNS = 128  # Taken by each part before the stream's end is looked for.
+_SPARE_BYTES = 4 * _TURNS + 16  # More than those can read.
+_MAX_BYTES = 1 << 26
+_NUMBER, _POSITION, _TABLE = (8 * field for field in (tables.NUMBER, tables.POSITION, tables.TABLE))  # As bits.
+_STATE = (1 << _POSITION) - 1  # The bits of a token that say where in an MCU it is.
+_UNUSUAL = 1 << 63  # Marks the token after a long code, a block that the first of two symbols fills, or a flaw.
+_FLAWED = 7 << _NUMBER  # The state of no block.
 
 
-def read_coefficients(data: bytes, header: Header) -> np.ndarray | None:
-    """int16, 64 for each block in the order stored, and room for one more MCU. None if the scan is not flawless."""
-    layout = header.layout
+class Scan(NamedTuple):
+    stream: np.ndarray  # Without stuffed zeros, and with 16 set bits for each marker.
+    entries: np.ndarray  # See `tables`.
+    tokens: np.ndarray
+    spans: np.ndarray  # uint32, two for each MCU: its first token, and one past its last.
+    levels: np.ndarray  # int16: each block's first coefficient.
+
+
+def read_scan(data: bytes, header: Header) -> Scan | None:
+    """None if the scan is not flawless, or if its parts never meet, as in noise whose blocks are all full."""
+    layout, size = header.layout, len(data) - header.scan
     mcus = layout.mcu_rows * layout.mcu_columns
-    if mcus * layout.mcu_blocks > 4 * (len(data) - header.scan):  # A block takes two bits at least.
+    blocks, luma_blocks = mcus * layout.mcu_blocks, layout.down * layout.across
+    if blocks > 4 * size or size > _MAX_BYTES:  # A block takes two bits at least.
         return None
-    coefficients = np.empty(64 * layout.mcu_blocks * (mcus + 1), np.int16)
-    stream, tables = np.empty(len(data) - header.scan + _SPARE_BYTES, np.uint8), np.empty((5, _TABLE_WORDS), u64)
-    counts = mcus, header.restart_interval, layout.down * layout.across, layout.mcu_blocks
-    file = np.frombuffer(data, np.uint8)
-    return coefficients if _read(file, header.scan, header.huffman, counts, stream, tables, coefficients) else None
+    # Where all blocks use the same tables, a guess at the block's number could never be told from the truth.
+    changes = _changes(*((1, 1) if header.huffman[:2] == header.huffman[2:] else (luma_blocks, layout.mcu_blocks)))
+    file, counts = np.frombuffer(data, np.uint8), (header.restart_interval, luma_blocks, layout.mcu_blocks)
+    stream, entries = np.empty(size + _SPARE_BYTES, np.uint8), np.empty(tables.WORDS, u64)
+    spans, levels = np.empty(2 * mcus, np.uint32), np.empty(blocks, np.int16)
+    # Photographs take about one token a byte. Flat blocks take two each, and may all lie in one part.
+    for flat in (blocks // 5, blocks) if size < 32 * blocks else (blocks // 5,):
+        room = (5 * size // (4 * _PARTS) + 2 * flat + 2048) // 512 * 512 + 72  # The parts then share no cache set.
+        scan = stream, entries, np.empty(_PARTS * room, u64), spans, levels
+        if _read(file, header.scan, header.huffman, counts, changes, scan):
+            return Scan(*scan)
+    return None
+
+
+@functools.cache
+def _changes(luma_blocks: int, mcu_blocks: int) -> np.ndarray:
+    """For each state that a step leads to, what to add to the token so that it has the next block and table."""
+    changes = np.full(8 << _NUMBER, -_UNUSUAL, np.int64)
+    for number in range(mcu_blocks):
+        state, following = number << _NUMBER, (number + 1) % mcu_blocks
+        table_change = 2 * (following >= luma_blocks) - 2 * (number >= luma_blocks) - 1
+        changes[state + 1], changes[state + 2 : state + 64] = 1 << BITS + _TABLE, 0
+        for end in (64, *range(tables.END_OF_BLOCK + 1, tables.END_OF_BLOCK + 64)):
+            changes[state + end] = (table_change << BITS + _TABLE) + (following << _NUMBER) - state - end
+    return changes.view(u64)
 
 
 @kernel
@@ -52,30 +72,32 @@ def _read(
     file: np.ndarray,
     at: int,
     huffman: tuple[int, int, int, int],
-    counts: tuple[int, int, int, int],
-    stream: np.ndarray,
-    tables: np.ndarray,
-    out: np.ndarray,
+    counts: tuple[int, int, int],
+    changes: np.ndarray,
+    scan: tuple[np.ndarray, ...],
 ) -> bool:
-    mcus, interval, luma_blocks, mcu_blocks = counts
+    stream, entries, _, spans, _ = scan
     for number in range(4):
-        if not _build_table(file, huffman[number], number, tables):
+        if not tables.build(file, huffman[number], number, entries):
             return False
-    for first in range(0, mcus, interval):
-        at, length = _unstuff(file, at, stream)
-        last = min(first + interval, mcus)
-        if at + 1 >= len(file) or file[at + 1] != (0xD9 if last == mcus else 0xD0 + first // interval % 8):
+    advances = np.empty(4 << BITS, np.uint32)  # What each entry adds to a token.
+    for n in range(len(advances)):
+        advances[n] = _advance(entries[n])
+    markers, length = np.empty(-(-(len(spans) // 2) // counts[0]), np.int64), 0
+    for n in range(len(markers)):
+        at, length = _unstuff(file, at, stream, length)
+        if at + 1 >= len(file) or file[at + 1] != (0xD9 if n == len(markers) - 1 else 0xD0 + n % 8):
             return False
-        at += 2
-        if not _read_blocks(file, stream, length, tables, first, last, luma_blocks, mcu_blocks, out):
-            return False
-    return True
+        markers[n], stream[length], stream[length + 1] = length, 0xFF, 0xFF
+        at, length = at + 2, length + 2
+    for n in range(_SPARE_BYTES):
+        stream[length + n] = 0
+    return _follow(scan, advances, changes, markers, counts, np.empty(2 * _TURNS, np.uint32))
 
 
 @inner_kernel
-def _unstuff(file: np.ndarray, at: int, stream: np.ndarray) -> tuple[int, int]:
+def _unstuff(file: np.ndarray, at: int, stream: np.ndarray, length: int) -> tuple[int, int]:
     """Copies up to the next marker, without the zero after each 0xFF. Gives the marker's place and the length."""
-    length = 0
     while at + 1 < len(file):
         if at + 34 <= len(file):
             plain = instructions.copy_until_ff(file, at, stream, length)
@@ -92,132 +114,149 @@ def _unstuff(file: np.ndarray, at: int, stream: np.ndarray) -> tuple[int, int]:
 
 
 @inner_kernel
-def _entry(code: int, length: int, symbol: int, positive: int, is_ac: int) -> np.uint64:
-    size, step = symbol & 15, (symbol >> 4) + 1
-    if (size > 10) if is_ac else (symbol > 11):
-        size, step = 0, _INVALID
-    elif is_ac and size == 0 and symbol != 0xF0:
-        step = _END_OF_BLOCK
-    bias = -(code << size) - (0 if positive else (1 << size) - 1)
-    steps, needed = step << 8 * _FIRST_STEP | step << 8 * _STEP, length + (size > 0)
-    return u64(length + size | steps | needed << 8 * _FIRST_VALUE | bias << 8 * _BIAS)
+def _advance(entry: np.uint64) -> np.uint64:
+    return u64(64) - (entry & u64(255)) << u64(_POSITION) | entry >> u64(8 * tables.STEP) & u64(255)
 
 
 @inner_kernel
-def _build_table(file: np.ndarray, at: int, number: int, tables: np.ndarray) -> bool:
-    """Fills the table `number` from the counts and symbols at `at`. An AC table is first made in the fifth."""
-    is_ac, table = number & 1, tables[number, :]
-    bits, singles = (_AC_BITS, tables[4, :]) if is_ac else (_DC_BITS, table)
-    code, place, filled = 0, at + 16, 0
-    for length in range(1, 17):
-        count = int(file[at + length - 1])
-        if code + count >= 1 << length:
-            return False
-        table[_PLACES + length] = place - code
-        for _ in range(count):
-            if not is_ac and file[place] > 15:
-                return False
-            if length < bits:
-                for positive in range(2):
-                    entry = _entry(code, length, int(file[place]), positive, is_ac)
-                    for _ in range(1 << bits - length - 1):
-                        singles[u64(filled)] = entry
-                        filled += 1
-            code, place = code + 1, place + 1
-        table[_LIMITS + length] = code << 16 - length
-        code <<= 1
-    for index in range(filled, 1 << bits):
-        singles[u64(index)] = 0
-    for index in range(is_ac << bits):
-        first = i64(singles[u64(index)])
-        length, step = first & 255, first >> 8 * _STEP & 255
-        second = i64(singles[u64(index << length & _LONG - 1)])
-        if second and step <= 16 and length + (second >> 8 * _FIRST_VALUE & 255) <= bits:
-            read, more = index >> bits - length, second & 255
-            value, bias = read + (first >> 8 * _BIAS) & 0xFFFF, (second >> 8 * _BIAS) - (read << more)
-            first = length + more | step << 8 * _FIRST_STEP | step + (second >> 8 * _STEP & 255) << 8 * _STEP
-            first |= more << 8 * _SECOND_LENGTH | value << 8 * _FIRST_VALUE | bias << 8 * _BIAS
-        table[u64(index)] = first
-    return True
-
-
-@inner_kernel
-def _long_entry(file: np.ndarray, table: np.ndarray, bits: np.uint64, is_ac: int) -> np.uint64:
-    """Makes the entry of the code that `bits` begin with, and gives its place."""
-    length, head = u64(_DC_BITS), bits >> u64(48)
-    for shorter in range(_DC_BITS, 17):
-        length += u64(head >= table[u64(_LIMITS + shorter)])
-    entry = u64(1 | _INVALID << 8 * _FIRST_STEP | _INVALID << 8 * _STEP)
-    if length <= 16:
-        code, sign = head >> u64(16) - length, bits << length >> u64(63)
-        symbol = file[table[u64(_PLACES) + length] + code]
-        entry = _entry(i64(code), i64(length), i64(symbol), i64(sign), is_ac)
-    table[_LONG] = entry
-    return u64(_LONG)
-
-
-@inner_kernel
-def _read_blocks(
-    file: np.ndarray,
-    stream: np.ndarray,
-    length: int,
-    tables: np.ndarray,
-    first: int,
-    last: int,
-    luma_blocks: int,
-    mcu_blocks: int,
-    out: np.ndarray,
+def _follow(
+    scan: tuple[np.ndarray, ...],
+    advances: np.ndarray,
+    changes: np.ndarray,
+    markers: np.ndarray,
+    counts: tuple[int, int, int],
+    starts: np.ndarray,
 ) -> bool:
-    """Decodes the MCUs from `first` to `last`, which must take up just the `length` bytes of `stream`."""
-    byte, short = instructions.byte_of, instructions.short_of
-    position, end, block = u64(0), u64(8 * length), u64(64 * first * mcu_blocks)
-    number = luma = blue = red = 0
-    luma_dc, luma_ac, chroma_dc, chroma_ac = tables[0, :], tables[1, :], tables[2, :], tables[3, :]
-    for _ in range((last - first) * mcu_blocks):
-        dc, ac = (luma_dc, luma_ac) if number < luma_blocks else (chroma_dc, chroma_ac)
-        # `bits` holds the next `held` bits at its top, and `at` is the first byte that it has none of.
-        at, held = (position >> u64(3)) + u64(7), u64(56) - (position & u64(7))
-        bits = instructions.load_big_endian(stream, position >> u64(3)) << (position & u64(7))
-        entry = bits >> u64(64 - _DC_BITS)
-        if byte(dc, entry, _LENGTH) == 0:
-            entry = _long_entry(file, dc, bits, i64(0))
-        used = byte(dc, entry, _LENGTH)
-        change: Any = np.int16((bits >> u64(64) - used) + short(dc, entry, _BIAS))
-        if number < luma_blocks:
-            level = luma = luma + change
-        elif number == luma_blocks:
-            level = blue = blue + change
-        else:
-            level = red = red + change
-        if byte(dc, entry, _STEP) != 1 or not -32768 <= level < 32768:
-            return False
-        instructions.clear_block(out, block)
-        out[block] = level
-        bits, held = bits << used, held - used
-        reached = first_reached = u64(0)
-        while True:
-            bits |= instructions.load_big_endian(stream, at) >> held
-            at, held = at + (u64(63) - held >> u64(3)), held | u64(56)
-            for _ in range(2):  # An entry takes 26 bits at most.
-                entry = bits >> u64(64 - _AC_BITS)
-                used = byte(ac, entry, _LENGTH)
-                if used == 0:
-                    entry = _long_entry(file, ac, bits, i64(1))
-                    used = byte(ac, entry, _LENGTH)
-                first_reached = reached + byte(ac, entry, _FIRST_STEP)
-                reached += byte(ac, entry, _STEP)
-                value = (bits >> u64(64) - used) + short(ac, entry, _BIAS)
-                out[block + _SLOTS[first_reached]] = short(ac, entry, _FIRST_VALUE)
-                out[block + _SLOTS[reached]] = value
-                bits, held = bits << used, held - used
-                if reached >= u64(63):
-                    break
-            if reached >= u64(63):
-                break
-        full = u64(first_reached >= u64(63))
-        position = u64(8) * at - held - full * byte(ac, entry, _SECOND_LENGTH)
-        reached -= full * (reached - first_reached)
-        if position > end or reached - u64(64) < u64(_END_OF_BLOCK - 64):
-            return False
-        number, block = number + 1 if number + 1 < mcu_blocks else 0, block + u64(64)
-    return end - position < u64(8)
+    """Goes from MCU to MCU through the parts. `starts` is for the tokens that begin the next blocks."""
+    (stream, entries, tokens, spans, levels), (interval, luma_blocks, mcu_blocks) = scan, counts
+    room, end, mcus = len(tokens) // _PARTS, markers[-1], len(spans) // 2
+    for part in range(_PARTS):
+        tokens[part * room] = end * part // _PARTS << _POSITION + 3
+    part = searched = made = taken = found = mcu = passed = luma = blue = red = 0
+    ahead, due = room, min(interval, mcus)  # In the next part, a token that is not yet passed; the next marker's MCU.
+    while True:
+        if found - taken <= mcu_blocks:
+            for n in range(found - taken):
+                starts[u64(n)] = starts[u64(taken + n)]
+            taken, found = 0, found - taken
+            while found < len(starts) - 80 and searched + 64 <= part * room + made:
+                found += _find_starts(tokens, searched, starts[found:])
+                searched += 64
+            if found <= mcu_blocks:
+                if made + _TURNS >= room:
+                    return False
+                _take_turns(stream, entries, advances, changes, tokens, made, end)
+                made += _TURNS
+                continue
+        token = tokens[starts[u64(taken)]]
+        position = _position(token)
+        if mcu == due:
+            entry, _ = tables.read(stream, entries, tokens, u64(starts[u64(taken)]))
+            if entry != tables.NO_SYMBOL or token & u64(_STATE) or i64(position) + 7 >> 3 != markers[passed]:
+                return False
+            taken, passed, due = taken + 1, passed + 1, min(due + interval, mcus)
+            luma = blue = red = 0
+            if passed == len(markers):
+                return True
+            continue
+        last = (part + 1) * room + made if part + 1 < _PARTS else 0
+        while ahead < last and _position(tokens[u64(ahead)]) < position:
+            ahead += 1
+        if ahead < last and tokens[u64(ahead)] == token:
+            part, searched, ahead, found = part + 1, ahead, (part + 2) * room, taken
+            continue
+        spans[u64(2 * mcu)], spans[u64(2 * mcu + 1)] = starts[u64(taken)], starts[u64(taken + mcu_blocks)]
+        for number in range(mcu_blocks):
+            entry, change = tables.read(stream, entries, tokens, u64(starts[u64(taken + number)]))
+            if number < luma_blocks:
+                level = luma = luma + change
+            elif number == luma_blocks:
+                level = blue = blue + change
+            else:
+                level = red = red + change
+            if entry == tables.NO_SYMBOL or not -32768 <= level < 32768:
+                return False
+            levels[u64(mcu * mcu_blocks + number)] = level
+        taken, mcu = taken + mcu_blocks, mcu + 1
+
+
+@inner_kernel
+def _find_starts(tokens: np.ndarray, at: int, out: np.ndarray) -> int:
+    """Lists which of 64 tokens begin a block, by eights so that the loop's end is foreseen. Gives their count."""
+    left = instructions.zero_low_bytes(tokens, at)
+    count, listed = instructions.count_bits(left), 0
+    while True:
+        for n in range(8):
+            out[u64(listed + n)] = at + instructions.lowest_bit(left)
+            left &= left - u64(1)
+        listed += 8
+        if not left:
+            return count
+
+
+@inner_kernel
+def _take_turns(
+    stream: np.ndarray,
+    entries: np.ndarray,
+    advances: np.ndarray,
+    changes: np.ndarray,
+    tokens: np.ndarray,
+    made: int,
+    end: int,
+) -> None:
+    """Adds `_TURNS` look-ups to the `made` of each part. One that has passed the byte `end` idles from the start."""
+    room = u64(len(tokens) // _PARTS)
+    for part in range(_PARTS):
+        if _position(tokens[u64(part) * room + u64(made)]) > u64(8 * end):
+            tokens[u64(part) * room + u64(made)] = _FLAWED
+    turn, stop = u64(made), u64(made + _TURNS)
+    while turn < stop:
+        turn = _take_usual_turns(stream, advances, changes, tokens, turn, stop)
+        unusual = u64(0)
+        for part in range(_PARTS):
+            unusual |= tokens[u64(part) * room + turn] >> u64(63) << u64(part)
+        while unusual:
+            at = u64(instructions.lowest_bit(unusual)) * room + turn
+            _read_one_symbol(stream, entries, changes, tokens, at - u64(1))
+            unusual &= unusual - u64(1)
+
+
+@inner_kernel
+def _take_usual_turns(
+    stream: np.ndarray, advances: np.ndarray, changes: np.ndarray, tokens: np.ndarray, turn: np.uint64, stop: np.uint64
+) -> np.uint64:
+    """Gives the turn at which it stopped: `stop`, or the first that begins with an unusual token."""
+    room, seen = u64(len(tokens) // _PARTS), u64(0)
+    while turn < stop and seen < u64(_UNUSUAL):
+        at = turn
+        for _ in range(_PARTS):
+            token = tokens[at] + u64(advances[tables.look_up(stream, tokens, at)[1]])
+            token += changes[token & u64(_STATE)]
+            tokens[at + u64(1)], seen = token, seen | token
+            at += room
+        turn += u64(1)
+    return turn
+
+
+@inner_kernel
+def _read_one_symbol(
+    stream: np.ndarray, entries: np.ndarray, changes: np.ndarray, tokens: np.ndarray, at: np.uint64
+) -> None:
+    """Changes a token to lead to its first symbol's own entry, and sets the next token.
+
+    Anything that is no symbol is passed over as a marker would be, and looks like the start of a block.
+    """
+    token, (bits, entry) = tokens[at], tables.look_up(stream, tokens, at)
+    own = tables.one_symbol(entries, token >> u64(_TABLE + BITS), bits)
+    following = token + _advance(entries[own])
+    following += changes[following & u64(_STATE)]
+    if following >= u64(_UNUSUAL):
+        own, following = u64(tables.NO_SYMBOL), (_position(token) + u64(23) & ~u64(7)) << u64(_POSITION)
+        if token & u64(_STATE):
+            token = token & ~u64(_STATE) | u64(_FLAWED)
+    tokens[at], tokens[at + u64(1)] = token + (own - entry << u64(_TABLE)), following
+
+
+@inner_kernel
+def _position(token: np.uint64) -> np.uint64:
+    return u64(np.uint32(token >> u64(_POSITION)))

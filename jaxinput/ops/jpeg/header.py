@@ -9,9 +9,9 @@ _ADOBE, _COMMENT, _APPLICATIONS = 0xEE, 0xFE, range(0xE0, 0xF0)
 _SAMPLINGS = {b"\x11\x11\x11": (1, 1), b"\x21\x11\x11": (1, 2), b"\x22\x11\x11": (2, 2)}
 _AC = 0x10  # Added to a Huffman table's number.
 
-#: The place in an 8 x 8 block of each stored coefficient. They run along the diagonals, back and forth.
-ZIGZAG = np.array(sorted(range(64), key=lambda n: (n // 8 + n % 8, n // 8 if (n // 8 + n % 8) % 2 else n % 8)))
-_STORED_AT = np.argsort(ZIGZAG)
+# The place in an 8 x 8 block of each stored coefficient. They run along the diagonals, back and forth.
+_ZIGZAG = np.array(sorted(range(64), key=lambda n: (n // 8 + n % 8, n // 8 if (n // 8 + n % 8) % 2 else n % 8)))
+STORED_AT = np.argsort(_ZIGZAG)
 
 
 class Layout(NamedTuple):
@@ -91,5 +91,5 @@ def _header(
         return None
     rows, columns = -(-height // (8 * down)), -(-width // (8 * across))
     layout = Layout(height, width, down, across, rows, columns, down * across + len(names) - 1)
-    ordered = steps.reshape(4, 64).take(_STORED_AT, axis=1).astype(np.int16)
+    ordered = steps.reshape(4, 64).take(STORED_AT, axis=1).astype(np.int16)
     return Header(layout, ordered, tables, interval or rows * columns, at)

@@ -7,6 +7,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
+from jaxinput.ops.jpeg.header import STORED_AT
 from jaxinput.ops.vectors import Emitter, Vector, intrinsic, vector_type
 
 _WORD = ir.IntType(64)
@@ -20,7 +21,7 @@ def load_big_endian(e: Emitter, stream: int, at: Any) -> Any:
 
 def _field(e: Emitter, words: int, at: Any, offset: Any, bits: int) -> Any:
     pointer = e.builder.gep(e.builder.bitcast(e.pointer(words, at, _WORD), ir.IntType(8).as_pointer()), [offset])
-    return e.builder.zext(e.builder.load(e.builder.bitcast(pointer, ir.IntType(bits).as_pointer())), _WORD)
+    return e.builder.zext(e.builder.load(e.builder.bitcast(pointer, ir.IntType(bits).as_pointer()), align=1), _WORD)
 
 
 @intrinsic(types.uint64)
@@ -34,6 +35,22 @@ def short_of(e: Emitter, words: int, at: Any, offset: Any) -> Any:
     return _field(e, words, at, offset, 16)
 
 
+@intrinsic(types.uint64)
+def int_of(e: Emitter, words: int, at: Any, offset: Any) -> Any:
+    return _field(e, words, at, offset, 32)
+
+
+@intrinsic(types.void)
+def widen_upper_half(e: Emitter, words: int, at: Any, out: int, to: Any) -> None:
+    """Writes the last four bytes of `words[at]` as int16."""
+    e.store(out, to, e.load(words, at, vector_type(8, 4), 4).widened(signed=True))
+
+
+@intrinsic(types.int64)
+def count_bits(e: Emitter, word: Any) -> Any:
+    return e.builder.ctpop(word)
+
+
 @intrinsic(types.int64)
 def copy_until_ff(e: Emitter, source: int, at: Any, out: int, to: Any) -> Any:
     """Copies 32 bytes, and gives how many come before the first 0xFF."""
@@ -41,6 +58,27 @@ def copy_until_ff(e: Emitter, source: int, at: Any, out: int, to: Any) -> Any:
     e.store(out, to, chunk)
     found = e.builder.bitcast(e.builder.icmp_unsigned("==", chunk.value, _BYTES([255] * 32)), ir.IntType(32))
     return e.builder.zext(e.builder.cttz(found, ir.IntType(1)(0)), _WORD)
+
+
+@intrinsic(types.uint64)
+def zero_low_bytes(e: Emitter, words: int, at: Any) -> Any:
+    """A bit for each of 64 words, which is set if its lowest byte is 0."""
+    low = e.load(words, at, vector_type(64, 64)) & 255
+    return e.builder.bitcast(e.builder.icmp_unsigned("==", low.value, low.value.type(None)), _WORD)
+
+
+@intrinsic(types.int64)
+def lowest_bit(e: Emitter, word: Any) -> Any:
+    return e.builder.cttz(word, ir.IntType(1)(0))
+
+
+@intrinsic(types.uint64)
+def count_at_most(e: Emitter, words: int, at: Any, limit: Any) -> Any:
+    """How many of 16 words are no greater than `limit`."""
+    found = e.load(words, at, vector_type(64, 16)).value
+    limits = Vector(e, e.builder.insert_element(found, limit, _WORD(0))).picked([0] * 16).value
+    mask = e.builder.bitcast(e.builder.icmp_signed("<=", found, limits), ir.IntType(16))
+    return e.builder.zext(e.builder.ctpop(mask), _WORD)
 
 
 @intrinsic(types.void)
@@ -60,7 +98,7 @@ def inverse_dct(
     def row_of_both(array: int, one: Any, other: Any, row: int) -> Vector:
         return e.load(array, one, _ROW, 16 * row).picked(range(16), e.load(array, other, _ROW, 16 * row))
 
-    stored = [row_of_both(blocks, first, second, row) for row in range(8)]
+    stored = _from_zigzag([row_of_both(blocks, first, second, row) for row in range(8)])
     rows = [stored[row] * row_of_both(steps, step, e.builder.add(step, _WORD(64)), row) for row in range(8)]
     # libjpeg-turbo has a short cut for a block that is empty below its first row, and it wraps instead of clipping.
     rest = functools.reduce(operator.or_, stored[1:]).seen_as(64)
@@ -75,6 +113,18 @@ def inverse_dct(
         for lane in range(4):
             at = e.builder.add(to, e.builder.mul(stride, _WORD(2 * number + lane % 2)))
             e.store(out, e.builder.add(at, gap) if lane > 1 else at, two_rows.seen_as(64).picked([lane]))
+
+
+def _from_zigzag(eights: list[Vector]) -> list[Vector]:
+    """The rows of two blocks, from their coefficients in the order stored."""
+    nothing, rows = Vector(eights[0].emitter, _SHORTS(None)), []
+    for places in STORED_AT.reshape(8, 8).tolist():
+        parts = [
+            eights[n].picked([half + at % 8 if at // 8 == n else 16 for half in (0, 8) for at in places], nothing)
+            for n in sorted({at // 8 for at in places})
+        ]
+        rows.append(functools.reduce(operator.or_, parts))
+    return rows
 
 
 def _transform(x: list[Vector], shift: int) -> list[Vector]:

@@ -1,10 +1,12 @@
-"""From coefficients to the RGB pixels of a region, eight rows at a time, in buffers that stay in the cache."""
+"""From a scan to the RGB pixels of a region, eight rows at a time, in buffers that stay in the cache."""
 
 import numpy as np
 
 from jaxinput.ops.jit import inner_kernel, kernel
-from jaxinput.ops.jpeg import instructions
+from jaxinput.ops.jpeg import instructions, tables
+from jaxinput.ops.jpeg.entropy import Scan
 from jaxinput.ops.jpeg.header import Header
+from jaxinput.ops.jpeg.tables import u64
 
 #: Pixels are made in runs of this many, which start at its multiples.
 RUN = 32
@@ -14,22 +16,25 @@ _CHROMA_ROWS = 32  # The latest are kept, since a pixel may need the blocks abov
 _CB, _CR, _LUMA, _ROWS = 0, _CHROMA_ROWS, 2 * _CHROMA_ROWS, 2 * _CHROMA_ROWS + 8
 
 
-def draw(coefficients: np.ndarray, header: Header, box: tuple[int, int, int, int], out: np.ndarray) -> None:
+def draw(scan: Scan, header: Header, box: tuple[int, int, int, int], out: np.ndarray) -> None:
     """Sets (top, left, bottom, right) of the uint8 [H, W, 3] `out`, whose columns must be whole runs."""
     top, left, bottom, right = box
-    height, width = header.layout[:2]
+    height, width, *_ = layout = header.layout
     inside = 0 <= top <= bottom <= height and 0 <= left <= right <= width and out.shape == (height, width, 3)
     if not inside or left % RUN or (right % RUN and right < width):
         raise ValueError(f"The region {box} is not whole runs of a picture of {height} x {width}.")
     stride = (width + 2 * _MARGIN + RUN) // 64 * 64 + 64 | 64  # An odd count of cache lines, which then share no set.
     planes = np.empty(_ROWS * stride + 3 * RUN, np.uint8)
-    if header.layout.mcu_blocks == 1:
+    if layout.mcu_blocks == 1:
         planes[: _LUMA * stride] = 128
-    _draw(coefficients, header.quantization.ravel(), tuple(header.layout), box, planes, stride, out.reshape(-1))
+    # As many rows of MCUs as a row of pixels may need, each with an MCU more for what is written or read past it.
+    coefficients = np.empty(64 * layout.mcu_blocks * layout.down * (layout.mcu_columns + 1), np.int16)
+    _draw(tuple(scan), coefficients, header.quantization.ravel(), tuple(layout), box, planes, stride, out.reshape(-1))
 
 
 @kernel
 def _draw(
+    scan: tuple[np.ndarray, ...],
     coefficients: np.ndarray,
     steps: np.ndarray,
     layout: tuple[int, ...],
@@ -43,16 +48,21 @@ def _draw(
     last_row, last_column = height - 1 >> tall, width - 1 >> wide  # Of chroma.
     first_block, last_block = max((left >> wide) - wide, 0) >> 3, min((right - 1 >> wide) + wide, last_column) >> 3
     chroma_rows = max((top >> tall) - tall, 0) & -8  # Those before this are done, or not needed.
+    mcu_rows, kept = chroma_rows >> 3, mcu_columns + 1  # Likewise for coefficients, and the MCUs in a row of those.
     for y in range(top, bottom):
-        if y == top or y & 7 == 0:
-            row, start = y >> 3, left >> 3
-            at = ((row >> tall) * mcu_columns + (start >> wide)) * mcu + 64 * across * (row & tall)
-            apart, to, count = 64 if wide else mcu, _LUMA * stride + _MARGIN + left, right - left + 15 >> 4
-            _blocks(coefficients, steps, planes, stride, count, (at, apart, 2 * mcu >> wide, 0), (to, 8, 16))
         near = y >> tall
         far = min(max(near + tall * (2 * (y & 1) - 1), 0), last_row)
+        while mcu_rows <= max(near, far) >> 3:
+            first, to = mcu_rows * mcu_columns, ((mcu_rows & tall) * kept + first_block) * mcu
+            _coefficients(scan, first + first_block, first + last_block + 1, mcu_blocks, coefficients[to:])
+            mcu_rows += 1
+        if y == top or y & 7 == 0:
+            row, start = y >> 3, left >> 3
+            at = ((row >> tall & tall) * kept + (start >> wide)) * mcu + 64 * across * (row & tall)
+            apart, to, count = 64 if wide else mcu, _LUMA * stride + _MARGIN + left, right - left + 15 >> 4
+            _blocks(coefficients, steps, planes, stride, count, (at, apart, 2 * mcu >> wide, 0), (to, 8, 16))
         while mcu_blocks > 1 and chroma_rows <= max(near, far):
-            at = ((chroma_rows >> 3) * mcu_columns + first_block + 1) * mcu - 128
+            at = ((chroma_rows >> 3 & tall) * kept + first_block + 1) * mcu - 128
             to, count = chroma_rows % _CHROMA_ROWS * stride + _MARGIN, last_block + 1 - first_block
             _blocks(coefficients, steps, planes, stride, count, (at, 64, mcu, 128), (to + 8 * first_block, gap, 8))
             for line in range(16 * wide):
@@ -72,6 +82,28 @@ def _draw(
             if not whole:
                 for n in range(3 * (width - x)):
                     out[np.uint64(3 * (y * width + x) + n)] = planes[np.uint64(to + n)]
+
+
+@inner_kernel
+def _coefficients(scan: tuple[np.ndarray, ...], first: int, stop: int, mcu_blocks: int, out: np.ndarray) -> None:
+    """Writes the blocks of the MCUs from `first` to `stop`. No look-up waits for another, and none decides a branch."""
+    stream, entries, tokens, spans, levels = scan
+    for n in range((stop - first) * mcu_blocks):
+        instructions.clear_block(out, 64 * n)
+    mcu, block = first, u64(0)
+    while mcu < stop:
+        begin, mcu = spans[u64(2 * mcu)], mcu + 1
+        while mcu < stop and spans[u64(2 * mcu)] == spans[u64(2 * mcu - 1)]:
+            mcu += 1
+        count = u64(0)
+        for at in range(u64(begin), u64(spans[u64(2 * mcu - 1)])):
+            entry, value = tables.read(stream, entries, tokens, at)
+            instructions.widen_upper_half(entries, entry, out, block + count)
+            count = instructions.byte_of(tokens, at + u64(1), tables.COUNT)
+            block += count - u64(1) & u64(64)  # A new block's count is 0, and its last value the one before it.
+            out[block + count - u64(1)] = value
+    for n in range((stop - first) * mcu_blocks):
+        out[u64(64 * n)] = levels[u64(first * mcu_blocks + n)]
 
 
 @inner_kernel
