@@ -19,7 +19,7 @@ from jaxinput.transforms.fused_crops import FusedCrops
 MAX_ATTEMPTS = 32
 # After these, a substitute may come from any bucket, since a small one can be bad throughout.
 _OWN_BUCKET_ATTEMPTS = 4
-# Rows go through the stages together for about this long, which bounds the memory that their pixels take.
+# Rows go through the stages together for about this much CPU time, which bounds the memory that their pixels take.
 _TOGETHER_SECONDS, _MOST_TOGETHER, _MOST_FUSED = 0.04, 16, 64
 # Earlier rows' time says nothing of a sudden large photograph, so this many encoded bytes end such a run too.
 _TOGETHER_BYTES = 4 << 20
@@ -54,7 +54,7 @@ class Filling(NamedTuple):
         if fused and (fields.keys() != fused.fields | {"valid", "index"} or fields["labels"].shape):
             fused = None
         while jobs:
-            count, start = max(int(_TOGETHER_SECONDS / thread.seconds_per_row), 1), time.perf_counter()
+            count, start = max(int(_TOGETHER_SECONDS / thread.seconds_per_row), 1), time.thread_time()
             count = min(count, _MOST_FUSED if fused else _MOST_TOGETHER)
             some, jobs, ats, places = jobs[:count], jobs[count:], places[:count], places[count:]
             if shared:
@@ -62,7 +62,7 @@ class Filling(NamedTuple):
                 shared.trim()
             else:
                 self._fill_alone(fused, list(zip(some, ats, pipeline.read_all(some, thread), strict=True)), skipped)
-            thread.seconds_per_row = max((time.perf_counter() - start) / len(some), _TOGETHER_SECONDS / _MOST_FUSED)
+            thread.seconds_per_row = max((time.thread_time() - start) / len(some), _TOGETHER_SECONDS / _MOST_FUSED)
 
     def write(self, example: Example, record: int, at: int) -> None:
         self.thread.enter(WRITE)

@@ -9,10 +9,11 @@ from typing import Any, Self
 
 from jaxinput import counters
 from jaxinput.example import Example
-from jaxinput.parallel import threads
 from jaxinput.parallel.threads import ThreadPool
 
 READ, WRITE = "read", "write"
+#: After this long, a thread awaits its records one by one, so that a stall report names the one that is late.
+_PATIENCE_SECONDS = 0.5
 #: A record or its error, and the repairs that it took.
 Read = tuple[Example | Exception, counters.Tally]
 
@@ -20,7 +21,8 @@ Read = tuple[Example | Exception, counters.Tally]
 class ThreadState:
     """What one computing thread is doing, for stall reports and profiles, and how it waits for storage.
 
-    With a `gate`, the thread holds it except while it waits for storage. `readers` make several reads at once.
+    With a `gate`, the thread holds it from its first record until `leave_gate`, except while it waits for storage.
+    So a unit's reads begin while others compute. `readers` make several reads at once.
     """
 
     def __init__(
@@ -31,6 +33,8 @@ class ThreadState:
     ) -> None:
         self._gate, self._stop, self._readers = gate, stop or threading.Event(), readers
         self._fetched: dict[int, Read] = {}
+        self._arrived: set[int] = set()  # The records whose bytes their source has in hand.
+        self._has_gate = False
         self.record: int | None = None
         self.stage = READ
         self.since = 0.0
@@ -52,18 +56,25 @@ class ThreadState:
 
     def fetch(self, source: Any, records: Sequence[int]) -> None:
         """Reads the records all at once for `read` to find, if there are readers."""
+        self._arrived = set()
         if self._readers is None or len(records) < 2:
             return
         self.enter(READ)
+        self.take(None)
         records, self._fetched = list(dict.fromkeys(records)), {}
         with self._waiting():
-            self.take(records[0])
-            threads.readers.set(self._readers)
-            announced = source.announce(records)
-            futures = [] if announced else [self._readers.submit(_read, source, record) for record in records]
-            for number, record in enumerate(records):
+            with self._readers.offered() as reads:
+                announced = source.announce(records)
+            if announced:
+                deadline = time.monotonic() + _PATIENCE_SECONDS
+                # The last read usually ends last, so that this thread wakes once.
+                if all(read.wait(deadline - time.monotonic()) for read in reversed(reads)):
+                    self._arrived = set(records)
+                return
+            reads = [self._readers.submit(_read, source, record) for record in records]
+            for record, read in zip(records, reads, strict=True):
                 self.take(record)
-                self._fetched[record] = _read(source, record) if announced else futures[number].result()
+                self._fetched[record] = read.result()
 
     def read(self, source: Any, record: int) -> Example:
         if record in self._fetched:
@@ -72,7 +83,8 @@ class ThreadState:
             if isinstance(example, Exception):
                 raise example
             return example
-        if self._gate is None:
+        if self._gate is None or record in self._arrived:
+            self._arrived.discard(record)
             return source[record]
         with self._waiting():
             return source[record]
@@ -85,15 +97,19 @@ class ThreadState:
                 held.enter_context(lock)
             yield
 
+    def leave_gate(self) -> None:
+        if self._gate and self._has_gate:
+            self._has_gate = False
+            self._gate.release()
+
     @contextlib.contextmanager
     def _waiting(self) -> Iterator[None]:
-        if self._gate:
-            self._gate.release()
+        self.leave_gate()
         try:
             yield
         finally:
             if self._gate:
-                self._gate.acquire()
+                self._has_gate = self._gate.acquire()
 
 
 def _read(source: Any, record: int) -> Read:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 from jaxinput import machine
 from jaxinput.counters import logger
 from jaxinput.errors import ConfigError
-from jaxinput.parallel.threads import JOIN_TIMEOUT_SECONDS, ThreadPool
+from jaxinput.parallel.threads import JOIN_TIMEOUT_SECONDS, Call, ThreadPool
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -101,8 +101,8 @@ def _settle(future: Future[Any], task: Any, result: Any, error: BaseException | 
         future.set_exception(error)
 
 
-def _in_order(futures: Iterable[Future[U]], ahead: int) -> Generator[U, None, None]:
-    begun: collections.deque[Future[U]] = collections.deque()
+def _in_order(futures: Iterable[Call[U] | Future[U]], ahead: int) -> Generator[U, None, None]:
+    begun: collections.deque[Call[U] | Future[U]] = collections.deque()
     for future in futures:
         begun.append(future)
         if len(begun) >= ahead:

@@ -5,15 +5,16 @@ program alive.
 """
 
 import atexit
-import collections
+import contextlib
 import contextvars
 import os
+import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -21,39 +22,92 @@ T = TypeVar("T")
 JOIN_TIMEOUT_SECONDS = 5.0
 
 
+class Call(Generic[T]):
+    """A call that another thread makes. A `Future` would add about a quarter to the cost of a read from a bucket."""
+
+    __slots__ = ("_arguments", "_error", "_function", "_result", "_unfinished")
+
+    def __init__(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> None:
+        self._function, self._arguments = function, arguments
+        self._error: BaseException | None = None
+        self._unfinished = threading.Lock()
+        self._unfinished.acquire()
+
+    def wait(self, seconds: float) -> bool:
+        """Whether it has ended within that time."""
+        if ended := self._unfinished.acquire(timeout=max(seconds, 0)):
+            self._unfinished.release()
+        return ended
+
+    def result(self) -> T:
+        with self._unfinished:
+            if self._error is not None:
+                raise self._error
+            return self._result
+
+    def run(self) -> None:
+        try:
+            self._result = self._function(*self._arguments)
+        except BaseException as error:
+            self._error = error
+        self._arguments = ()
+        self._unfinished.release()
+
+    def cancel(self) -> None:
+        self._error = CancelledError()
+        self._unfinished.release()
+
+
 class ThreadPool:
     """Runs calls in the order of submission, on at most `size` threads, which start as they are needed."""
 
     def __init__(self, size: int, name: str = "jaxinput") -> None:
         self._size, self._name, self._pid = size, name, os.getpid()
-        self._calls: collections.deque[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]]] = collections.deque()
-        self._changed = threading.Condition()
+        self._calls: queue.SimpleQueue[Call[Any] | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()
         self._threads: list[threading.Thread] = []
-        self._idle, self._closed = 0, False
+        self._unfinished, self._closed = 0, False
         _pools.add(self)
 
-    def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
-        """After `close`, the future comes back cancelled."""
-        future: Future[T] = Future()
-        with self._changed:
+    def submit(self, function: Callable[..., T], *arguments: Any) -> Call[T]:
+        """After `close`, the call comes back cancelled."""
+        call = Call(function, arguments)
+        with self._lock:
             if self._closed:
-                future.cancel()
-                return future
-            self._calls.append((future, function, arguments))
-            if len(self._calls) > self._idle and len(self._threads) < self._size:
+                call.cancel()
+                return call
+            self._calls.put(call)
+            self._unfinished += 1
+            if len(self._threads) < min(self._unfinished, self._size):
                 self._threads.append(threading.Thread(target=self._work, name=self._name, daemon=True))
                 self._threads[-1].start()
-            self._changed.notify()
-        return future
+        return call
+
+    @contextlib.contextmanager
+    def offered(self) -> Iterator[list[Call[Any]]]:
+        """Lets what runs in the block submit calls through `start_read`, and lists those."""
+        calls: list[Call[Any]] = []
+
+        def start(function: Callable[..., T], *arguments: Any) -> Call[T]:
+            calls.append(self.submit(function, *arguments))
+            return calls[-1]
+
+        token = start_read.set(start)
+        try:
+            yield calls
+        finally:
+            start_read.reset(token)
 
     def close(self) -> None:
         """Cancels the calls that have not begun. Each thread ends after its current one."""
-        with self._changed:
+        with self._lock:
             self._closed = True
-            calls, self._calls = self._calls, collections.deque()
-            self._changed.notify_all()
-        for future, _, _ in calls:
-            future.cancel()
+            with contextlib.suppress(queue.Empty):
+                while True:
+                    if call := self._calls.get_nowait():
+                        call.cancel()
+            for _ in self._threads:
+                self._calls.put(None)
 
     def join(self, timeout: float | None) -> None:
         """Waits for the threads of a closed pool."""
@@ -67,23 +121,16 @@ class ThreadPool:
             pass
 
     def _run_next(self) -> bool:
-        with self._changed:
-            self._idle += 1
-            self._changed.wait_for(lambda: self._calls or self._closed)
-            self._idle -= 1
-            if self._closed:
-                return False
-            future, function, arguments = self._calls.popleft()
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(function(*arguments))
-            except BaseException as error:
-                future.set_exception(error)
+        if (call := self._calls.get()) is None:
+            return False
+        call.run()
+        with self._lock:
+            self._unfinished -= 1
         return True
 
 
-#: In a loader's thread, the pool in which `Source.announce` may start reads.
-readers: contextvars.ContextVar[ThreadPool | None] = contextvars.ContextVar("readers", default=None)
+#: In a loader's thread, what submits the reads that `Source.announce` starts.
+start_read: contextvars.ContextVar[Callable[..., Call[Any]] | None] = contextvars.ContextVar("start_read", default=None)
 _pools: weakref.WeakSet[ThreadPool] = weakref.WeakSet()
 
 

@@ -42,6 +42,7 @@ def command(function: str, *arguments: int) -> list[str]:
 
 def run_template(parent: int, control: int, job: int, count: int, threads: int, *inherited: int) -> NoReturn:
     _ignore_signals()
+    _schedule_as_batch()
     template = _Template(socket.socket(fileno=control), job, threads, inherited)
     try:
         with contextlib.suppress(ConnectionError):
@@ -230,6 +231,16 @@ def _import(modules: Iterable[str]) -> None:
 def _holdings() -> tuple[int, int]:
     process = psutil.Process()
     return process.num_threads(), process.num_fds()
+
+
+def _schedule_as_batch() -> None:
+    """Under this policy of Linux, a thread that wakes lets the running one finish its time slice.
+
+    Threads that wait for storage then run several in a row, and interrupt decoding half as often. Workers inherit it.
+    """
+    with contextlib.suppress(AttributeError, OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _ignore_signals() -> None:

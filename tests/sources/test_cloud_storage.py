@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from jaxinput import ConfigError, DataError, Loader, StorageError, open_source
+from jaxinput.loading import thread_state
 from jaxinput.sources.conversion import convert
 from jaxinput.sources.formats.records import indexing
 from jaxinput.sources.indexing import index_store
@@ -318,3 +319,28 @@ def test_converting_and_indexing_in_a_bucket(bucket, source, tmp_path, monkeypat
     monkeypatch.setattr(indexing, "_build", None)
     for folder in ("converted", "data"):
         assert_same_example(open_source(f"{bucket.root}/{folder}", storage_options=bucket.options)[23], source[23])
+
+
+def test_a_stall_names_the_one_record_whose_read_is_late(cloud, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(thread_state, "_PATIENCE_SECONDS", 0.01)
+    upload(cloud, write_tfrecord(tmp_path / "a", numbered(16)), "data/a.tfrecord")
+    source = open_source(f"{cloud.root}/data", storage_options={**cloud.options, "silence_seconds": 1})
+    reported = threading.Event()
+    late = f"bytes={source._records.index['frames'][11, 1]}-"
+
+    def hold(request):
+        return "silence" if request.headers.get("Range", "").startswith(late) and not reported.is_set() else None
+
+    def release(record):
+        if "a.tfrecord, record 11" in record.getMessage():
+            reported.set()
+        return True
+
+    cloud.rule = hold
+    caplog.handler.addFilter(release)
+    try:
+        batches = sizes(source, mode="eval", num_epochs=1, stall_seconds=0.1)
+    finally:
+        caplog.handler.removeFilter(release)
+    assert reported.is_set()
+    assert [index for batch in batches for index in batch["index"].tolist()] == list(range(16))

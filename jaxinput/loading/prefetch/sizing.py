@@ -104,7 +104,7 @@ class Sizing:
         if reads_in_flight is None:
             reads_in_flight = max(_REMOTE_READS, 2 * threads * processes) if remote else 0
         readers = -(-reads_in_flight // processes)
-        if readers and not num_threads:
+        if readers and combining and not num_threads:
             threads += 1  # It computes while another has lost the GIL to a read.
         if prefetch_bytes is None:
             wanted = max(threads * processes * (64 << 20), 512 << 20) + reads_in_flight * (16 << 20)

@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import threading
 import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -50,16 +51,16 @@ class Filler:
         if (unit.slot, variant) not in self._views:
             memory = slot_bytes(self._memory, self._stride, unit.slot)
             self._views[unit.slot, variant] = self._builder.schemas[variant].views(memory, len(self._rows))
-        with self._gate or contextlib.nullcontext():
+        with self._state() as state:
             rows, out = self._rows[unit.start : unit.stop], self._views[unit.slot, variant]
-            outcome = self._builder.fill(unit.step, rows, out, unit.start, self._state())
+            outcome = self._builder.fill(unit.step, rows, out, unit.start, state)
         if outcome.error:
             raise outcome.error
         return outcome if outcome.skipped or outcome.repairs.counts else None
 
     def sample(self, step: int) -> str:
-        with self._gate or contextlib.nullcontext():
-            return self._builder.sample(step, self._rows, self._state())
+        with self._state() as state:
+            return self._builder.sample(step, self._rows, state)
 
     def stalled(self, seconds: float) -> list[str]:
         return stalled(self._builder, list(self._states.values()), seconds)
@@ -74,10 +75,14 @@ class Filler:
         if self._readers:
             self._readers.join(None)
 
-    def _state(self) -> ThreadState:
+    @contextlib.contextmanager
+    def _state(self) -> Iterator[ThreadState]:
         if (thread := threading.get_ident()) not in self._states:
             self._states[thread] = ThreadState(self._gate, self._stop, self._readers)
-        return self._states[thread]
+        try:
+            yield self._states[thread]
+        finally:
+            self._states[thread].leave_gate()
 
 
 class FillingJob:

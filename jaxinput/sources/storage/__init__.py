@@ -66,8 +66,8 @@ class Storage:
             return self._local.read_range(path, start, length, keep_open)
         try:
             if begun := vars(self._announced).get("reads", {}).pop((path, start, length), None):
-                return begun.result()
-            return self._remote(path).read_range(path, start, length) if length else b""
+                return bytes(begun.result())
+            return bytes(self._remote(path).read_range(path, start, length)) if length else b""
         except GzipEncoded:
             if start or keep_open:
                 raise StorageError(
@@ -79,11 +79,11 @@ class Storage:
     def announce(self, ranges: Sequence[tuple[str, int, int]]) -> bool:
         """Starts the `read_range` calls that this thread of a loader is about to make, if all are remote.
 
-        The pool's threads then only wait for bytes. Parsing records in a row costs far less than in a thread each.
+        The loader's readers then only wait for bytes. Parsing records in a row costs far less than in a thread each.
         """
-        if (pool := threads.readers.get()) is None or not all(is_remote(path) and size for path, _, size in ranges):
+        if (start := threads.start_read.get()) is None or not all(is_remote(path) and size for path, _, size in ranges):
             return False
-        self._announced.reads = {each: pool.submit(self._remote(each[0]).read_range, *each) for each in ranges}
+        self._announced.reads = {each: start(self._remote(each[0]).read_range, *each) for each in ranges}
         return True
 
     def chunks(self, entry: Entry, size: int = _CHUNK_BYTES) -> Iterator[bytes]:
@@ -91,7 +91,7 @@ class Storage:
         holder = self._holder(entry.path)
         try:
             for start in range(0, entry.size, size):
-                yield holder.read_range(entry.path, start, min(size, entry.size - start))
+                yield bytes(holder.read_range(entry.path, start, min(size, entry.size - start)))
         except GzipEncoded:
             if start:
                 raise StorageError(f"{entry.path} was replaced while it was read. Start again.") from None
