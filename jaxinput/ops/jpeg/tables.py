@@ -108,7 +108,7 @@ def look_up(stream: np.ndarray, tokens: np.ndarray, at: np.uint64) -> tuple[np.u
 
 
 @inner_kernel
-def read(stream: np.ndarray, entries: np.ndarray, tokens: np.ndarray, at: np.uint64) -> tuple[np.uint64, np.int16]:
+def read(stream: np.ndarray, entries: np.ndarray, tokens: np.ndarray, at: Any) -> tuple[np.uint64, Any]:
     """The place of a token's entry, and its last value."""
     bits, entry = look_up(stream, tokens, at)
     taken = bits >> instructions.byte_of(entries, entry, REST)
