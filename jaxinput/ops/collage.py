@@ -29,11 +29,13 @@ class Collage(Deferred):
     """Tiles of one dtype that may overhang the canvas but do not overlap, with the colour `fill` between them.
 
     Attributes:
+        shared: Whether other collages show the rest of these pictures, which are then cheaper to decode whole.
         plain: Whether `render_tiles` can draw them: they are few, and show uint8 pixels unscaled or scaled bilinearly.
     """
 
-    def __init__(self, tiles: Sequence[Tile], size: Size, fill: tuple[float, ...]) -> None:
+    def __init__(self, tiles: Sequence[Tile], size: Size, fill: tuple[float, ...], *, shared: bool) -> None:
         self.tiles, self.shape, self.dtype, self.fill = tiles, (*size, 3), tiles[0].image.dtype, fill
+        self.shared = shared
         self.plain = len(tiles) <= MOST_TILES and all(
             type(image) is DeferredImage
             and image.stored_as_bytes
@@ -79,7 +81,7 @@ class CollageImage(DeferredImage):
         stored, axes = [], []
         for image, tile_top, tile_left in self.pixels.tiles:
             pixels, reduction = image._stored()
-            stored.append(pixels)
+            stored.append(np.asarray(pixels) if self.pixels.shared else pixels)
             for axis, corner in (image.rows, tile_top), (image.columns, tile_left):
                 axes += (corner, len(axis.shown), *axis.positions(), axis.source[0], axis.source[-1], reduction)
         view = self.rows.positions(), self.columns.positions()

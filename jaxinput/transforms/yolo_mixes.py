@@ -70,7 +70,8 @@ class YoloMosaic(Combine):
         ]
         parts = [_placed(each, tile, canvas) for each, tile in zip(examples, tiles, strict=True)]
         result = joined(self, example, parts, maps, _side_by_side)
-        collage = Collage(tiles, canvas, self.fill if isinstance(self.fill, tuple) else (self.fill,) * 3)
+        fill = self.fill if isinstance(self.fill, tuple) else (self.fill,) * 3
+        collage = Collage(tiles, canvas, fill, shared=(self.partner_group or 1) > 1)
         dtype = collage.dtype if (own := originals[0].dtype) == np.uint8 else own
         from_bytes = all(image.from_bytes for image in images)
         result["image"] = CollageImage(collage)._changed(tone=tone, dtype=dtype, from_bytes=from_bytes)  # type: ignore[arg-type]
