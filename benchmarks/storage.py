@@ -32,7 +32,9 @@ BUCKET = "bucket"
 TARGET = 0.85
 TICK = 0.005
 #: Before a timing, a loader uses up what it built ahead, and the one before it fills its buffers and stops.
-SETTLING_SECONDS = 2.0
+SETTLING_SECONDS = 1.0
+#: A virtual machine is slow for a while on memory that is new to it.
+WARM_UP_SECONDS = 4.0
 RANGE = re.compile(r"range: bytes=([0-9]+)-([0-9]+)", re.IGNORECASE)
 DESCRIPTION = "ETag: 1\r\nLast-Modified: Thu, 01 Jan 2026 00:00:00 GMT\r\n"
 
@@ -121,8 +123,8 @@ def slow_bucket(folder: Path, delay: float) -> Iterator[str]:
 @click.command(help=__doc__)
 @data_options()
 @click.option("--delay", default=50.0, show_default=True, help="Milliseconds before each answer.")
-@click.option("--seconds", default=3.0, show_default=True, help="The length of each timing.")
-@click.option("--runs", default=3, show_default=True)
+@click.option("--seconds", default=2.0, show_default=True, help="The length of each timing.")
+@click.option("--runs", default=7, show_default=True)
 def main(data: Data, delay: float, seconds: float, runs: int) -> None:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -140,14 +142,14 @@ def main(data: Data, delay: float, seconds: float, runs: int) -> None:
             name: stack.enter_context(iter(jaxinput.Loader(source, EfficientDet(), global_batch_size=16)))
             for name, source in sources.items()
         }
-        for batches in streams.values():  # A virtual machine is slow for a while on memory that is new to it.
-            loader_rate(batches, SETTLING_SECONDS + seconds)
+        for batches in streams.values():
+            loader_rate(batches, WARM_UP_SECONDS)
         ratios: dict[str, list[float]] = {scheme: [] for scheme in options}
         for _ in range(runs):
             rates = {}
-            for name, batches in streams.items():
-                loader_rate(batches, SETTLING_SECONDS)
-                rates[name] = loader_rate(batches, seconds)
+            for name in ("gs", "disk", "s3"):  # The machine's speed drifts, so each is timed next to the disk.
+                loader_rate(streams[name], SETTLING_SECONDS)
+                rates[name] = loader_rate(streams[name], seconds)
             for scheme, found in ratios.items():
                 found.append(rates[scheme] / rates["disk"])
             click.echo("images/s: " + ", ".join(f"{name} {rate:.0f}" for name, rate in rates.items()))
