@@ -47,16 +47,20 @@ class Filler:
 
     def run(self, unit: Unit) -> Outcome | None:
         """None says that there is nothing to report."""
-        variant = self._builder.variant(unit.step)
-        if (unit.slot, variant) not in self._views:
-            memory = slot_bytes(self._memory, self._stride, unit.slot)
-            self._views[unit.slot, variant] = self._builder.schemas[variant].views(memory, len(self._rows))
         with self._state() as state:
-            rows, out = self._rows[unit.start : unit.stop], self._views[unit.slot, variant]
+            rows, out = self._rows[unit.start : unit.stop], self._arrays(unit)
             outcome = self._builder.fill(unit.step, rows, out, unit.start, state)
         if outcome.error:
             raise outcome.error
         return outcome if outcome.skipped or outcome.repairs.counts else None
+
+    def map_pages(self, unit: Unit) -> None:
+        """Reads a little of the unit's rows in shared memory.
+
+        Linux maps 64 KiB at a read, and one page at a write, so the first writes then take a quarter of the time.
+        """
+        for array in self._arrays(unit).values():
+            array[unit.start : unit.stop].reshape(-1).view(np.uint8)[:: 64 << 10].copy()
 
     def sample(self, step: int) -> str:
         with self._state() as state:
@@ -74,6 +78,13 @@ class Filler:
     def join(self) -> None:
         if self._readers:
             self._readers.join(None)
+
+    def _arrays(self, unit: Unit) -> dict[str, np.ndarray]:
+        variant = self._builder.variant(unit.step)
+        if (unit.slot, variant) not in self._views:
+            memory = slot_bytes(self._memory, self._stride, unit.slot)
+            self._views[unit.slot, variant] = self._builder.schemas[variant].views(memory, len(self._rows))
+        return self._views[unit.slot, variant]
 
     @contextlib.contextmanager
     def _state(self) -> Iterator[ThreadState]:
@@ -100,6 +111,7 @@ class FillingJob:
         """`sample` is a step, and the digest that the parent has for it."""
         self._builder, self._rows, self._file, self._stride = builder, rows, file, stride
         self._threads, self._sample = threads, sample
+        self._mapped: set[tuple[int, int]] = set()
 
     def start(self, *, first: bool) -> None:
         self._filler = Filler(self._builder, self._rows, self._file.map(), self._stride, self._threads)
@@ -112,6 +124,9 @@ class FillingJob:
             )
 
     def run(self, task: Unit) -> Outcome | None:
+        if (task.slot, task.start) not in self._mapped:
+            self._mapped.add((task.slot, task.start))
+            self._filler.map_pages(task)
         return self._filler.run(task)
 
     def answer(self, question: float) -> list[str]:

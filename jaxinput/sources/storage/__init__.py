@@ -62,12 +62,16 @@ class Storage:
 
         `keep_open` is for files that are read again and again. A quarter of the descriptor limit is used so.
         """
+        return bytes(self.view_range(path, start, length, keep_open=keep_open))
+
+    def view_range(self, path: str, start: int, length: int, *, keep_open: bool = False) -> bytes | memoryview:
+        """`read_range` without the copy out of a client's buffer."""
         if not is_remote(path):
             return self._local.read_range(path, start, length, keep_open)
         try:
             if begun := vars(self._announced).get("reads", {}).pop((path, start, length), None):
-                return bytes(begun.result())
-            return bytes(self._remote(path).read_range(path, start, length)) if length else b""
+                return begun.result()
+            return self._remote(path).read_range(path, start, length) if length else b""
         except GzipEncoded:
             if start or keep_open:
                 raise StorageError(
@@ -81,9 +85,11 @@ class Storage:
 
         The loader's readers then only wait for bytes. Parsing records in a row costs far less than in a thread each.
         """
-        if (start := threads.start_read.get()) is None or not all(is_remote(path) and size for path, _, size in ranges):
+        start, files = threads.start_read.get(), {path for path, _, _ in ranges}
+        if start is None or not all(map(is_remote, files)) or not all(size for _, _, size in ranges):
             return False
-        self._announced.reads = {each: start(self._remote(each[0]).read_range, *each) for each in ranges}
+        readers = {path: self._remote(path).read_range for path in files}
+        self._announced.reads = {each: start(readers[each[0]], *each) for each in ranges}
         return True
 
     def chunks(self, entry: Entry, size: int = _CHUNK_BYTES) -> Iterator[bytes]:

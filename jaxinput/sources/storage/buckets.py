@@ -48,7 +48,6 @@ class Bucket:
         return self._get(path, None, limit, stored=True)
 
     def read_range(self, path: str, start: int, length: int) -> bytes | memoryview:
-        """The thread that parses a view copies it, so that the bytes are then in its cache."""
         try:
             if path in self._plain:  # One call, where looking at the headers first takes two.
                 part = self._request(path, lambda client, key: client.get_range(key, start=start, length=length))

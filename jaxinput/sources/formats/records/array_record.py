@@ -89,7 +89,7 @@ def in_order(local: str) -> Iterator[bytes]:
             yield record
 
 
-def payload(raw: bytes, offset: int) -> bytes:
+def payload(raw: bytes | memoryview, offset: int) -> bytes:
     """The record in the chunk that was read at `offset`; empty if the chunk makes no sense."""
     head = _without_block_headers(raw[:256], offset)
     try:

@@ -73,11 +73,10 @@ class RecordFile:
         return self._verified(offset, length, checksum)
 
     def _verified(self, offset: int, length: int, checksum: int) -> bytes:
-        data = self._storage.read_range(self.path, offset, length, keep_open=True)
-        if len(data) < length:
+        stored = self._storage.view_range(self.path, offset, length, keep_open=True)
+        if len(stored) < length:
             raise DataError("The file is cut off before the end of this record. Copy or write it again.")
-        if self._kind == ARRAY_RECORD:
-            data = array_record.payload(data, offset)
+        data = array_record.payload(stored, offset) if self._kind == ARRAY_RECORD else bytes(stored)
         if tfrecord.checksum(data) != checksum:
             raise DataError(
                 f"The record's checksum is wrong, so it is damaged. {_REWRITE} If the file was changed on purpose, "
