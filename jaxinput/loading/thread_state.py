@@ -65,13 +65,14 @@ class ThreadState:
         with self._waiting():
             with self._readers.offered() as reads:
                 announced = source.announce(records)
+            if not announced:
+                reads = [self._readers.submit(_read, source, record) for record in records]
+            deadline = time.monotonic() + _PATIENCE_SECONDS
+            # The last read usually ends last, so that this thread wakes once.
+            arrived = all(read.wait(deadline - time.monotonic()) for read in reversed(reads))
             if announced:
-                deadline = time.monotonic() + _PATIENCE_SECONDS
-                # The last read usually ends last, so that this thread wakes once.
-                if all(read.wait(deadline - time.monotonic()) for read in reversed(reads)):
-                    self._arrived = set(records)
+                self._arrived = set(records if arrived else ())
                 return
-            reads = [self._readers.submit(_read, source, record) for record in records]
             for record, read in zip(records, reads, strict=True):
                 self.take(record)
                 self._fetched[record] = read.result()
