@@ -198,6 +198,9 @@ def failures(folder, layout, cases):
             is_named |= (
                 layout.startswith("tfds") and disturb is change_case and path.name in said
             )  # TFDS fixes its names.
+            # A manifest fixes its shards' names, and an empty file among DOTA's labels stands for an image.
+            is_named |= layout == "converted" and disturb is change_case and path.name in said
+            is_named |= layout == "dota" and disturb is add_stray and "labelTxt/blank.txt" in said
             expected = drawn.expected(layout, split)
             # These formats need no names. Without their list the records are the same, ids included.
             if layout.startswith(("webdataset", "tfds")) and disturb is remove and path.suffix == ".txt":
@@ -273,6 +276,13 @@ def test_a_disturbed_zip_file_is_read_or_named(tmp_path, name, kept, is_read):
         with pytest.raises(DataError, match=name):
             open_source(tmp_path / name, split="val")
     assert outcome(tmp_path, "val")[0] is None and (kept == 0 or name in outcome(tmp_path, "val")[1])
+
+
+@pytest.mark.parametrize(("old", "new"), [("\n", ",\n"), (",30,", ",3.0E+01,")])
+def test_a_table_without_a_header_may_come_from_a_spreadsheet(tmp_path, old, new):
+    files = drawn.LAYOUTS["csv without a header"]
+    write(tmp_path, files | {"val_labels.csv": files["val_labels.csv"].replace(old, new)})
+    assert outcome(tmp_path, "val") == (drawn.expected("csv without a header", "val"), "")
 
 
 def test_the_layouts_cover_every_format(tmp_path):

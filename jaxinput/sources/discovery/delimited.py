@@ -36,6 +36,7 @@ _USUAL = {
 }
 #: Keras RetinaNet's files have no header.
 _HEADLESS = {"file": 0, "left": 1, "top": 2, "right": 3, "bottom": 4, "class": 5}
+_COORDINATE = re.compile(r"[-\d.]*+([eE][-+]?\d+)?")
 
 
 def text_of(listing: Listing, file: Entry, limit: int) -> str:
@@ -71,8 +72,9 @@ def box_columns(first: Sequence[str]) -> tuple[dict[str, int], bool] | None:
     has_size = {"right", "bottom"} <= found.keys() or {"box_width", "box_height"} <= found.keys()
     if has_size and {"file", "left", "top"} <= found.keys():
         return found, True
-    is_headless = len(first) == 6 and signatures.IMAGE_NAME.search(first[0]) and not first[5][:1].isdigit()
-    return (_HEADLESS, False) if is_headless and all(re.fullmatch(r"[-\d.]*", cell) for cell in first[1:5]) else None
+    has_six = len(first) >= 6 and not any(first[6:])
+    is_headless = has_six and signatures.IMAGE_NAME.search(first[0]) and not first[5][:1].isdigit()
+    return (_HEADLESS, False) if is_headless and all(map(_COORDINATE.fullmatch, first[1:5])) else None
 
 
 def has_boxes(listing: Listing, file: Entry) -> bool:

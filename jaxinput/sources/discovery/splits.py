@@ -146,7 +146,7 @@ def _unread(listing: Listing, parts: Iterable[str], split: str) -> str:
     if not any(parts) and 0 < len(tables) <= 16 and image_files.count_named(listing, ANY_DEPTH):
         return f". It has no splits in a form that is read, though {some(tables)} may define some. {WRITE_LISTS}"
     names = (listing.relative(file.path) for file in image_files.others(listing) + listing.files()[:4096])
-    found = next((name for name in names if split_names.may_mention(name) and means(split, name)), None)
+    found = next((name for name in (*tables, *names) if split_names.may_mention(name) and means(split, name)), None)
     return f"{f', though {found!r} is named for it' if found else ''}. {_choices(parts)}"
 
 
