@@ -100,7 +100,7 @@ def untoned(images: Sequence[DeferredImage]) -> tuple[list[DeferredImage], np.nd
     if not all(image.tone is tone or np.array_equal(image.tone, tone) for image in images):
         images, tone = [DeferredImage(np.asarray(each.unpadded().astype(_FLOAT32))) for each in images], PLAIN
     dtype = _UINT8 if all(image.stored_as_bytes for image in images) else _FLOAT32
-    return [image.unpadded()._changed(tone=PLAIN, dtype=dtype) for image in images], tone
+    return [image._changed(size=image.extent, origin=(0, 0), tone=PLAIN, dtype=dtype) for image in images], tone
 
 
 def retoned(

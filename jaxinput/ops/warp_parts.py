@@ -315,6 +315,25 @@ def _shifted(boxes: np.ndarray, down: int, across: int) -> np.ndarray:
 
 
 @small_kernel
+def cropped_and_padded(boxes: np.ndarray, moves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """As `Crop.boxes` and then `Pad.boxes`, for the boxes of several pictures in turn.
+
+    Each row of `moves` has a picture's count of boxes, the crop's corner and window, and the pad's corner.
+    """
+    moved, kept, first, count = np.empty_like(boxes), np.empty(len(boxes), np.int64), 0, 0
+    for move in moves:
+        for n in range(first, first + move[0]):
+            finite = True
+            for c in range(4):
+                finite &= np.isfinite(boxes[n, c])
+                moved[n, c] = min(max(boxes[n, c] - move[1 + c % 2], 0.0), move[3 + c % 2]) + move[5 + c % 2]
+            if finite and moved[n, 2] > moved[n, 0] and moved[n, 3] > moved[n, 1]:
+                kept[count], count = n, count + 1
+        first += move[0]
+    return moved, kept[:count]
+
+
+@small_kernel
 def _rescaled(boxes: np.ndarray, old: Size, new: Size) -> np.ndarray:
     scaled = np.empty_like(boxes)
     for n in range(len(boxes)):

@@ -61,10 +61,11 @@ def joined(
     parts: Sequence[Example],
     maps: Sequence[str],
     join_map: Callable[[list], np.ndarray],
+    boxes: np.ndarray | None = None,
 ) -> Example:
     """`example` with the instances and the `maps` of all `parts`, which lie on one canvas.
 
-    The parts' `masks` are lists of patches. `areas` become those of the new boxes.
+    The parts' `masks` are lists of patches. `boxes`, if given, replace theirs. `areas` are the new boxes'.
     """
     result = noted(example, combined_by=transform.name)
     for key in maps:
@@ -74,6 +75,8 @@ def joined(
             if any("masks" not in part for part in parts):
                 raise DataError("An example without masks was drawn to join one that has them. Give all of them masks.")
             result[key] = [patch for part in parts for patch in part[key]]
+        elif key == "boxes" and boxes is not None:
+            result[key] = boxes
         elif key == "areas":
             result[key] = box_ops.areas(result["boxes"]) * np.float32(example.get("image_scales", 1)) ** 2
         else:

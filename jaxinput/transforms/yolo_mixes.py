@@ -14,8 +14,8 @@ from jaxinput.ops.compositing import PatchedMasks, Tile, retoned, untoned
 from jaxinput.ops.image import DeferredImage
 from jaxinput.ops.maps import DeferredMap
 from jaxinput.ops.picture import Size as Shape
-from jaxinput.ops.warp import Warp, move_boxes
-from jaxinput.ops.warp_parts import Crop, Pad
+from jaxinput.ops.warp import Warp
+from jaxinput.ops.warp_parts import Crop, Pad, cropped_and_padded
 from jaxinput.settings import Colour, Probability, Size, check_range, height_width
 from jaxinput.transforms.access import boxes_of, image_of
 from jaxinput.transforms.base import Combine
@@ -68,8 +68,11 @@ class YoloMosaic(Combine):
             Tile(image, y - image.size[0] * (number < 2), x - image.size[1] * (number % 2 == 0))
             for number, image in enumerate(images)
         ]
-        parts = [_placed(each, tile, canvas) for each, tile in zip(examples, tiles, strict=True)]
-        result = joined(self, example, parts, maps, _side_by_side)
+        if all(map(_has_only_boxes, examples, originals)):
+            result = self._with_all_boxes(examples, tiles, canvas)
+        else:
+            parts = [_placed(each, tile, canvas) for each, tile in zip(examples, tiles, strict=True)]
+            result = joined(self, example, parts, maps, _side_by_side)
         fill = self.fill if isinstance(self.fill, tuple) else (self.fill,) * 3
         collage = Collage(tiles, canvas, fill, shared=(self.partner_group or 1) > 1)
         dtype = collage.dtype if (own := originals[0].dtype) == np.uint8 else own
@@ -78,6 +81,16 @@ class YoloMosaic(Combine):
         if "masks" in result:
             result["masks"] = PatchedMasks(result["masks"], canvas)
         return result
+
+    def _with_all_boxes(self, examples: list[Example], tiles: list[Tile], canvas: Shape) -> Example:
+        """Joins examples that have only boxes, as `_placed` would leave them, in half the time."""
+        tables, moves = [boxes_of(each) for each in examples], []
+        for table, tile in zip(tables, tiles, strict=True):
+            corner, hidden, window = within(tile, canvas)
+            moves.append((len(table), *hidden, *window, *corner))
+        boxes, kept = cropped_and_padded(np.concatenate(tables), np.array(moves, np.int64))
+        result = joined(self, examples[0], examples, (), _side_by_side, boxes)
+        return result if len(kept) == len(boxes) else select_instances(result, kept)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -124,15 +137,12 @@ def _placed(example: Example, tile: Tile, canvas: Shape) -> Example:
     """The example's fields on the canvas, less what overhangs it. The `Collage` places the image."""
     size, (corner, hidden, window) = tile.image.size, within(tile, canvas)
     warp = Warp(size, (Crop(size, hidden, window, window), Pad(window, canvas, corner, None)))
-    if not _has_only_boxes(example):
-        return with_patches(warped(unpadded(example, tile.image), warp))
-    boxes, rows = move_boxes(warp, boxes_of(example))
-    return {**(example if rows is None else select_instances(example, rows)), "boxes": boxes}
+    return with_patches(warped(unpadded(example, tile.image), warp))
 
 
-def _has_only_boxes(example: Example) -> bool:
+def _has_only_boxes(example: Example, image: DeferredImage) -> bool:
     """Whether `warped` would find nothing else to move, to refuse or to warn of."""
-    geometry, image = geometry_of(example), image_of(example)
+    geometry = geometry_of(example)
     if "masks" in example or geometry.kept or geometry.labelled_by or image.extent != image.size:
         return False
     return type(example.get("boxes")) is np.ndarray and not located_fields(example, image.size)
