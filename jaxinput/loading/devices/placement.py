@@ -18,7 +18,7 @@ from jaxinput.transforms.base import Axes, Batch
 #: The fields that a single sharding describes in full. The others take only its batch axis.
 _MAIN_KEYS = ("images", "videos", "spectrograms")
 #: The releases of JAX on which its private transfer has been tested.
-_TESTED_JAX = {(0, 10), (0, 12)}
+_TESTED_JAX = {(0, 10), (0, 11), (0, 12)}
 
 
 class Placement:
