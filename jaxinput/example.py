@@ -96,7 +96,7 @@ def instance_keys(example: Example) -> list[str]:
         if key in example and "boxes" in example and (key not in geometry.kinds or geometry.kinds[key].moves):
             shape = shape_of(example[key])
             keys += (key,) if len(shape) == 3 and shape[0] == len(example["boxes"]) else ()
-    return [key for key in dict.fromkeys(keys) if key in example]
+    return list(filter(example.__contains__, dict.fromkeys(keys)))
 
 
 def with_instance_field(example: Example, key: str, values: Any) -> Example:

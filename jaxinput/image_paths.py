@@ -5,6 +5,8 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from jaxinput.errors import MAX_RECORD_BYTES, DataError
 from jaxinput.example import Example
 from jaxinput.ops import codecs
@@ -23,7 +25,7 @@ def path_of(image: Any) -> str | None:
 def with_image_read(example: Example, storage: "Storage | None" = None, folder: str | None = None) -> Example:
     """The example with a file's bytes in place of its path, and its EXIF orientation unless it has one already."""
     image = example.get("image")
-    if type(image) is bytes or not isinstance(image, str | os.PathLike | Mapping):
+    if type(image) in (bytes, np.ndarray) or not isinstance(image, str | os.PathLike | Mapping):
         return example
     if (path := path_of(image)) is not None:
         from jaxinput.sources import paths

@@ -162,12 +162,14 @@ class Pipeline:
         """Takes the `results` that are no errors through one transform, in place."""
         (transform, kind), plain, plan = self._transforms[number], self._plain[number], self.plan
         thread.enter(name := transform.name)
+        thread.take(thread.record)
         for at, (record, row) in enumerate(jobs):
             if isinstance(example := results[at], Exception):
                 continue
-            thread.take(record)
+            thread.record = record
             try:
                 if not plain:
+                    thread.take(record)
                     results[at] = self._apply(number, example, row, thread, shared, path)
                 elif kind is None:
                     results[at] = transform.map(example)

@@ -35,11 +35,10 @@ class _Labels(ISpawnableSeedSequence):
     """Seeds a bit generator several times faster than NumPy's `SeedSequence` does."""
 
     def __init__(self, labels: tuple[object, ...]) -> None:
-        self._labels = labels
-        self._spawned = 0
+        self._labels, self._spawned = labels, 0
 
     def generate_state(self, n_words: int, dtype: Any = np.uint32) -> np.ndarray:
-        return np.frombuffer(_digest(self._labels, n_words * np.dtype(dtype).itemsize), dtype)
+        return np.frombuffer(_digest(self._labels, 8 * n_words), dtype, n_words)  # A longer digest begins the same.
 
     def spawn(self, n_children: int) -> list[Any]:
         first, self._spawned = self._spawned, self._spawned + n_children

@@ -43,6 +43,12 @@ def clip(boxes: np.ndarray, bottom: float, right: float) -> tuple[np.ndarray, np
 
 
 @small_kernel
+def count_off_canvas(boxes: np.ndarray, height: int, width: int) -> int:
+    """How many float64 boxes `clip` would drop."""
+    return len(boxes) - len(clip(boxes, float(height), float(width))[1])
+
+
+@small_kernel
 def areas(boxes: np.ndarray) -> np.ndarray:
     """The float32 areas of float64 boxes."""
     result = np.empty(len(boxes), np.float32)

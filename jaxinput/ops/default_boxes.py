@@ -2,12 +2,12 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from jaxinput.ops.anchors import Anchors
-from jaxinput.ops.targets import AnchorTargets, Assignment, Matches
+from jaxinput.ops.targets import AnchorTargets, Assignment, Coded, Matches
 
 
 class DefaultBoxSet(NamedTuple):
@@ -50,15 +50,16 @@ class DecodedTargets(AnchorTargets):
 
     def __init__(self, assignment: Assignment) -> None:
         """No anchor of `assignment` may be IGNORED."""
-        coding = _MatchedBoxes()
-        super().__init__(assignment, coding, coding.sparse(assignment), assignment.anchors.boxes.shape)
+        super().__init__(Coded(assignment, _MatchedBoxes()), assignment.anchors.boxes.shape)
 
     def write(self, out: np.ndarray) -> None:
-        out[:] = self.assignment.anchors.boxes
-        out[self.index] = self.values
+        out[:] = self.coded.assignment.anchors.boxes
+        out[self.coded.assignment.index] = self.coded.values()
 
 
 class _MatchedBoxes:
+    dtype: ClassVar[np.dtype] = np.dtype(np.float32)
+    width: ClassVar[int] = 4
     background = 0.0
 
     def sparse(self, assignment: Assignment) -> np.ndarray:

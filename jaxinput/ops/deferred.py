@@ -75,11 +75,11 @@ class Padded(Deferred):
         self.shape, self.dtype = (length, *values.shape[1:]), values.dtype
 
     def write(self, out: np.ndarray) -> None:
-        count = len(self.values)
-        if isinstance(self.values, Deferred):
-            self.values.astype(self.dtype).write(out[:count])
+        values, count = self.values, len(self.values)
+        if type(values) is np.ndarray or not isinstance(values, Deferred):
+            out[:count] = values
         else:
-            out[:count] = self.values
+            values.astype(self.dtype).write(out[:count])
         if out.nbytes > _LARGE and np.ndim(self.fill) == 0:
             _scatter(out[count:].reshape(-1).view(np.uint8), _pattern(self.fill, self.dtype), _NO_ROWS, _NO_VALUES, 0)
         else:
@@ -100,9 +100,14 @@ class Scatter(Deferred):
         self.fill, self.index, self.values, self.start = fill, index, values, start
 
     def write(self, out: np.ndarray) -> None:
-        values = self.values if self.values.dtype is self.dtype else self.values.astype(self.dtype)
-        scatter = _scatter if out.nbytes > _LARGE else _scatter_briefly
-        scatter(out.ravel().view(_BYTE), _pattern(self.fill, self.dtype), self.index, values.view(_BYTE), self.start)
+        scatter(out, self.fill, self.index, self.values, self.start)
+
+
+def scatter(out: np.ndarray, fill: float, index: np.ndarray, values: np.ndarray, start: int) -> None:
+    """Writes what `Scatter` describes."""
+    values = values if values.dtype is out.dtype else values.astype(out.dtype)
+    write = _scatter if out.nbytes > _LARGE else _scatter_briefly
+    write(out.ravel().view(_BYTE), _pattern(fill, out.dtype), index, values.view(_BYTE), start)
 
 
 _LARGE = 1 << 20  # Bytes that take long enough to fill for another thread to gain from the GIL.

@@ -52,7 +52,7 @@ class DeferredImage(Picture):
         """Wraps an array of grey or RGB pixels; a deferred image is returned as it is."""
         if isinstance(image, DeferredImage):
             return image
-        if isinstance(image, bytes | bytearray | memoryview | str):
+        if isinstance(image, (bytes, bytearray, memoryview, str)):
             raise DataError(f"`image` is {type(image).__name__}, not pixels. Decode must come before this step.")
         pixels = np.asarray(image)
         if pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] == 1):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -60,8 +60,10 @@ def _match(boxes: np.ndarray, cells: np.ndarray, levels: np.ndarray, limits: np.
 
 @dataclasses.dataclass(frozen=True)
 class Distances:
-    """float32 [4]: from the location to its box's top, left, bottom and right, in strides; zeros elsewhere."""
+    """From the location to its box's top, left, bottom and right, in strides; zeros elsewhere."""
 
+    dtype: ClassVar[np.dtype] = np.dtype(np.float32)
+    width: ClassVar[int] = 4
     background: float = 0.0
 
     def sparse(self, assignment: Assignment) -> np.ndarray:
@@ -79,6 +81,8 @@ class Distances:
 
 class Centerness(Distances):
     """float32: 1 at the centre of the location's box, and 0 on its sides and in the background."""
+
+    width: ClassVar[int] = 1
 
     def _of(self, distances: list[Any]) -> list[Any]:
         (top, left, bottom, right), xp = distances, distances[0].__array_namespace__()

@@ -40,8 +40,8 @@ def _match(
     low: np.float32,
     high: np.float32,
 ) -> tuple[np.ndarray, np.ndarray]:
-    # `slot[anchor]` is the anchor's place in the three lists below, counted from 1.
-    slot = np.zeros(num_anchors, np.int32)
+    # `slot[anchor]` is the anchor's place in the three lists below, if it has a bit in `listed`.
+    slot, listed = np.empty(num_anchors, np.int32), np.zeros(num_anchors // 8 + 1, np.uint8)
     index, owner = np.empty(num_anchors, np.int32), np.empty(num_anchors, np.int32)
     score = np.empty(num_anchors, np.float32)
     count = 0
@@ -86,21 +86,27 @@ def _match(
                     if iou > best or (iou == best and anchor < claims[n]):
                         best, claims[n] = iou, anchor
                     if iou >= low:
-                        if slot[anchor] == 0:
-                            index[count], score[count] = anchor, 0
+                        if _is_new(listed, anchor):
+                            slot[anchor], index[count], score[count] = count, anchor, 0
                             count += 1
-                            slot[anchor] = count
-                        k = slot[anchor] - 1
+                        k = slot[anchor]
                         if iou > score[k]:
                             score[k], owner[k] = iou, n if iou >= high else IGNORED
 
     for n in range(len(boxes) - 1, -1, -1):
-        if slot[claims[n]] == 0:
-            index[count] = claims[n]
+        if _is_new(listed, claims[n]):
+            slot[claims[n]], index[count] = count, claims[n]
             count += 1
-            slot[claims[n]] = count
-        owner[slot[claims[n]] - 1] = n
+        owner[slot[claims[n]]] = n
     return index[:count].copy(), owner[:count].copy()
+
+
+@inner_kernel
+def _is_new(listed: np.ndarray, anchor: int) -> bool:
+    """Sets the anchor's bit."""
+    before = listed[anchor >> 3]
+    listed[anchor >> 3] = before | 1 << (anchor & 7)
+    return before != listed[anchor >> 3]
 
 
 @inner_kernel

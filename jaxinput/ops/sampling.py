@@ -142,7 +142,7 @@ def _taps(
         ratio = (np.float32(window[1]) - np.float32(window[0])) * span / np.float32(max(size - 1, 1))
     # In a reduced picture the source range begins `phase` full-size samples into its first sample.
     phase = start % reduction if step > 0 else reduction - 1 - start % reduction
-    last = (phase + count - 1) // reduction
+    stored, last = start // reduction, (phase + count - 1) // reduction
     spread = max(count / size / reduction, 1.0) if method >= _ANTIALIAS else 1.0
     radius = 2 * spread if method == _BICUBIC else spread
     width = int(np.ceil(2 * radius))
@@ -157,11 +157,13 @@ def _taps(
             p = -1.0
         p = min(p, last + 1.0)
         first = int(np.floor(p - radius)) + 1
-        for k in range(width):
-            index[n, k] = start // reduction + step * min(max(first + k, 0), last)
         if width == 2:
+            index[n, 0] = stored + step * min(max(first, 0), last)
+            index[n, 1] = stored + step * min(max(first + 1, 0), last)
             weight[n, 0], weight[n, 1] = 1 - (p - first), p - first
         else:
+            for k in range(width):
+                index[n, k] = stored + step * min(max(first + k, 0), last)
             total = 0.0
             for k in range(max(-first, 0), min(width, last + 1 - first)):
                 away = abs(first + k - p) / spread

@@ -126,8 +126,11 @@ def interpolate_eight_bytes(_: Any, line: Any, at: Any, share: Any, out: Any, x:
         emitter, pairs = Emitter(context, builder, list(zip(signature.args, args, strict=True))), []
         for pair in range(4):
             value = _interpolated(context, builder, signature, args, _shifted(builder, args[4], 1, 2 * pair))
-            rounded = builder.fadd(value, value.type([2.0**23] * 8))
-            pairs.append(Vector(emitter, builder.bitcast(rounded, vector_type(32))) & 255)
+            if emitter.has_avx2:
+                pairs.append(emitter.call("llvm.x86.avx.cvt.ps2dq.256", vector_type(32), value))
+            else:
+                rounded = builder.fadd(value, value.type([2.0**23] * 8))
+                pairs.append(Vector(emitter, builder.bitcast(rounded, vector_type(32))) & 255)
         lower, upper = (pairs[n].packed(pairs[n + 1], signed=True) for n in (0, 2))
         pixels = lower.packed(upper, signed=False).seen_as(32).picked([0, 4, 1, 5, 2, 6, 3, 7]).seen_as(8)
         tight = pixels.picked([half + min(n + n // 3, 15) for half in (0, 16) for n in range(16)])

@@ -1,16 +1,17 @@
 """Per-anchor targets: scattered into the batch row on the host, or rebuilt on the devices from the matches."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
 from jaxinput.errors import ConfigError
 from jaxinput.ops.anchors import Anchors
 from jaxinput.ops.box_coding import BoxCoder
-from jaxinput.ops.deferred import Expander, Padded, Scatter
+from jaxinput.ops.deferred import Deferred, Expander, Padded, Scatter, scatter
 from jaxinput.ops.lookup import lookup
 from jaxinput.ops.matching import BACKGROUND, IGNORED
 from jaxinput.ops.reshaping import reshaped
@@ -37,6 +38,9 @@ class Matches(NamedTuple):
 class Coding(Protocol):
     """One kind of target, stated twice: for the few anchors that are not background, and for whole batches."""
 
+    dtype: ClassVar[np.dtype]
+    width: ClassVar[int]  # C, the values of one anchor.
+
     @property
     def background(self) -> float: ...
 
@@ -49,8 +53,10 @@ class Coding(Protocol):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ClassTargets:
-    """int32: the matched box's class plus `offset`."""
+    """The matched box's class plus `offset`."""
 
+    dtype: ClassVar[np.dtype] = np.dtype(np.int32)
+    width: ClassVar[int] = 1
     offset: int = -1
     background: int = BACKGROUND
     ignored: int = IGNORED
@@ -69,8 +75,10 @@ class ClassTargets:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BoxTargets:
-    """float32 [4]: the matched box in `coder`'s terms, and zeros elsewhere."""
+    """The matched box in `coder`'s terms, and zeros elsewhere."""
 
+    dtype: ClassVar[np.dtype] = np.dtype(np.float32)
+    width: ClassVar[int] = 4
     coder: BoxCoder
     background: float = 0.0
 
@@ -85,8 +93,10 @@ class BoxTargets:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Weights:
-    """float32: 1 for matched anchors, 0 for ignored ones."""
+    """1 for matched anchors, 0 for ignored ones."""
 
+    dtype: ClassVar[np.dtype] = np.dtype(np.float32)
+    width: ClassVar[int] = 1
     background: float
 
     def sparse(self, assignment: Assignment) -> np.ndarray:
@@ -97,23 +107,31 @@ class Weights:
         return [owner.__array_namespace__().where(owner == BACKGROUND, self.background, owner >= 0)]
 
 
-class AnchorTargets(Scatter):
+class Coded:
+    """An example's matches in one coding. The levels share it, and a compact batch never asks for its values."""
+
+    def __init__(self, assignment: Assignment, coding: Coding) -> None:
+        self.assignment, self.coding = assignment, coding
+        self._values: np.ndarray | None = None
+
+    def values(self) -> np.ndarray:
+        if self._values is None:
+            self._values = self.coding.sparse(self.assignment)
+        return self._values
+
+
+class AnchorTargets(Deferred):
     """The targets of the anchors from `start` on, in any `shape` that keeps their order."""
 
-    def __init__(
-        self,
-        assignment: Assignment,
-        coding: Coding,
-        values: np.ndarray,
-        shape: tuple[int, ...],
-        start: int = 0,
-    ) -> None:
-        """`values` is `coding.sparse(assignment)`, which the levels of one example share."""
-        super().__init__(shape, coding.background, assignment.index, values, start)
-        self.assignment, self.coding = assignment, coding
+    def __init__(self, coded: Coded, shape: tuple[int, ...], start: int = 0) -> None:
+        self.coded, self.shape, self.start, self.dtype = coded, shape, start, coded.coding.dtype
+
+    def write(self, out: np.ndarray) -> None:
+        coded = self.coded
+        scatter(out, coded.coding.background, coded.assignment.index, coded.values(), self.start)
 
     def compact(self, key: str, capacity: int) -> dict[str, Any]:
-        anchors, boxes, classes, index, owner = self.assignment
+        anchors, boxes, classes, index, owner = self.coded.assignment
         if len(boxes) > capacity:
             raise ConfigError(
                 f"The example has {len(boxes)} boxes, but compact batches were sized from the dataset for "
@@ -127,9 +145,9 @@ class AnchorTargets(Scatter):
         }
 
     def expander(self, key: str) -> Expander:
-        stop = self.start + math.prod(self.shape) // self.values.shape[1]
-        anchors = self.assignment.anchors.boxes[self.start : stop]
-        return _ExpandTargets(self.coding, anchors, self.start, self.shape, self.dtype)
+        stop = self.start + math.prod(self.shape) // self.coded.coding.width
+        anchors = self.coded.assignment.anchors.boxes[self.start : stop]
+        return _ExpandTargets(self.coded.coding, anchors, self.start, self.shape, self.dtype)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -155,15 +173,17 @@ class _ExpandTargets:
 
 def level_targets(name: str, assignment: Assignment, coding: Coding, *, flat: bool = False) -> dict[str, AnchorTargets]:
     """A field `name_<level>` per level: [H, W, A * C], or with `flat` [H * W * A, C]."""
-    values, anchors = coding.sparse(assignment), assignment.anchors
-    width = values.shape[1]
-    return {
-        f"{name}_{level}": AnchorTargets(
-            assignment,
-            coding,
-            values,
+    coded, fields = Coded(assignment, coding), _level_fields(name, assignment.anchors, coding.width, flat)
+    return {key: AnchorTargets(coded, shape, start) for key, shape, start in fields}
+
+
+@functools.lru_cache(maxsize=64)
+def _level_fields(name: str, anchors: Anchors, width: int, flat: bool) -> list[tuple[str, tuple[int, ...], int]]:
+    return [
+        (
+            f"{name}_{level}",
             (rows * columns * slots, width) if flat else (rows, columns, slots * width),
             anchors.level_starts[level],
         )
         for level, (rows, columns, slots) in anchors.level_shapes.items()
-    }
+    ]

@@ -32,6 +32,7 @@ from jaxinput.parallel.threads import ThreadPool
 #: Ctrl-C and a notice of preemption are for the program to act on, even if they are sent to all of its processes.
 IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _POLL_SECONDS = 0.05
+_YOUNG_OBJECTS = 5000  # More than a unit's examples hold at once, so that the collector does not search those.
 
 
 def command(function: str, *arguments: int) -> list[str]:
@@ -96,6 +97,7 @@ class _Template:
         # Forks would lack the threads that an import has started, and share the offsets of files that it has opened.
         self._can_fork = sys.platform == "linux" and _holdings() == self._holdings
         gc.freeze()  # Or each worker's collector would copy every page that holds an object.
+        gc.set_threshold(_YOUNG_OBJECTS)
 
     def _start_worker(self, first: bool) -> None:
         near, far = socket.socketpair()

@@ -12,13 +12,17 @@ from jaxinput.ops.image import DeferredImage
 
 
 def image_of(example: Example) -> DeferredImage:
+    if type(image := example.get("image")) is DeferredImage:
+        return image
     return DeferredImage.of(require(example, "image", "An image transform"))
 
 
 def boxes_of(example: Example) -> np.ndarray:
     """A float64 [N, 4] copy."""
     boxes = np.array(require(example, "boxes", "A detector"), np.float64, order="C")
-    if boxes.size and (boxes.ndim != 2 or boxes.shape[1] != 4):
+    if boxes.shape[1:] == (4,):
+        return boxes
+    if boxes.size:
         raise DataError(f"`boxes` must be [N, 4], (ymin, xmin, ymax, xmax), but it is {list(boxes.shape)}.")
     return boxes.reshape(-1, 4)
 

@@ -32,7 +32,7 @@ class Decode(Map):
         example = with_image_read(only_fields(example, self.fields))
         stored = require(example, "image", "Decode")
         orientation = example.pop("orientation", 1)
-        if not isinstance(stored, bytes | bytearray | memoryview):
+        if not isinstance(stored, (bytes, bytearray, memoryview)):
             image = DeferredImage.of(stored)
         elif self.scaled:
             image = DeferredImage(Encoded(bytes(stored), orientation))

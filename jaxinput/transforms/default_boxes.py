@@ -11,7 +11,7 @@ from jaxinput.ops import boxes as box_ops
 from jaxinput.ops.anchors import Anchors
 from jaxinput.ops.box_coding import BoxCoder
 from jaxinput.ops.default_boxes import DecodedTargets, DefaultBoxSet, default_boxes
-from jaxinput.ops.targets import AnchorTargets, BoxTargets, ClassTargets
+from jaxinput.ops.targets import AnchorTargets, BoxTargets, ClassTargets, Coded
 from jaxinput.settings import Count, Positive, Settings, Threshold, height_width
 from jaxinput.transforms.access import boxes_of, image_of
 from jaxinput.transforms.base import Map
@@ -91,8 +91,8 @@ class LabelDefaultBoxes(DefaultBoxes, Labeller, Map):
             assignment = assignment._replace(anchors=cell_major, index=cell_major_row[assignment.index])
         example = {
             **noted(example, labelled_by=self.name),
-            "box_targets": AnchorTargets(assignment, _BOXES, _BOXES.sparse(assignment), (len(shape_major), 4)),
-            "cls_targets": AnchorTargets(assignment, _CLASSES, _CLASSES.sparse(assignment), (len(shape_major),)),
+            "box_targets": AnchorTargets(Coded(assignment, _BOXES), (len(shape_major), 4)),
+            "cls_targets": AnchorTargets(Coded(assignment, _CLASSES), (len(shape_major),)),
             "num_matched_boxes": np.float32(len(assignment.index)),
         }
         if self.decoded_boxes:

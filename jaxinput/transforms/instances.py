@@ -16,6 +16,7 @@ from jaxinput.transforms.access import image_of, kind_of
 from jaxinput.transforms.base import Map
 
 _GROUND_TRUTH_PADDING = np.array([-1, -1, -1, -1, 0, -1, -1], np.float32)
+_INT32 = np.dtype(np.int32)
 _TINY_SIDE, _UNIT = 4, 1.05  # Fractions reach a little past 1 in many datasets.
 
 
@@ -58,7 +59,7 @@ class CleanBoxes(Map):
         for key in self.instance_keys:
             example = with_instance_field(example, key, require(example, key, "instance_keys="))
         for key in instance_keys(example):
-            entries = len(example[key]) if getattr(example[key], "shape", None) != () else "no"
+            entries = len(example[key]) if getattr(example[key], "ndim", 1) else "no"
             if entries != count:
                 raise DataError(f"There are {count} boxes, but {key!r} has {entries} entries.")
         if count and min(height, width) > _TINY_SIDE and boxes[0, 2] <= _UNIT and boxes.max() <= _UNIT:
@@ -147,7 +148,7 @@ class PadInstances(Map):
         padded = dict(example)
         for key in instance_keys(example):
             values = example[key]
-            if not isinstance(values, np.ndarray | Deferred):
+            if type(values) is not np.ndarray and not isinstance(values, np.ndarray | Deferred):
                 values = _stacked(key, values)
             fill: Any = 0 if values.dtype.kind in "bu" else self.fill
             if values.shape[-1] == 3 and isinstance(kind_of(example, key), Points):
@@ -168,6 +169,9 @@ def _typed(example: Example, key: str, dtype: Any) -> np.ndarray:
 
 
 def _classes(example: Example) -> np.ndarray:
+    values = example.get("classes")
+    if type(values) is np.ndarray and values.dtype == _INT32 and values.ndim == 1 and min(values.tolist(), default=1) > 0:
+        return values.copy()
     values = _typed(example, "classes", np.float64)
     if values.ndim != 1:
         raise DataError(f"`classes` must be [N], but it is {list(values.shape)}.")

@@ -152,8 +152,7 @@ def assign(example: Example, boxes: np.ndarray, anchors: Anchors, matched: float
     boxes, classes = boxes.astype(np.float32), np.asarray(require(example, "classes", "A labeller"), np.int32)
     if classes.shape != (len(boxes),):
         raise DataError(f"There are {len(boxes)} boxes, but `classes` is {list(classes.shape)}.")
-    height, width = image_of(example).size
-    if unusable := len(boxes) - len(box_ops.clip(boxes_of(example), float(height), float(width))[1]):
+    if unusable := box_ops.count_off_canvas(boxes_of(example), *image_of(example).size):
         advice = "Insert CleanBoxes after the step that moved it."
         if not np.isfinite(boxes).all():
             raise DataError(f"A box is not finite when it reaches the labeller. {advice}")

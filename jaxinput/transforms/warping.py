@@ -62,7 +62,7 @@ class Geometric(RandomMap):
             return _warped_clip(example, _drawn(self, frames.shape[1:3], example, rng), frames)
         image = image_of(example)
         warp = _drawn(self, image.size, example, rng)
-        return warped(example, warp, moved=_moved_image(example, warp, image))
+        return warped(example, warp, moved=_moved_image(example, warp, image) if warp.parts else None)
 
 
 class Deterministic(Geometric, grain.transforms.Map):
@@ -81,10 +81,11 @@ class Deterministic(Geometric, grain.transforms.Map):
 
 def warped(example: Example, warp: Warp, *, moved: Any = None) -> Example:
     """A new example with every field moved by its kind. `moved` is the image, if the caller has moved it."""
-    result = _followed(example, warp)
+    in_place = _pads_in_place(warp)
+    result = _followed(example, warp, in_place)
     if warp.parts:
         result["image"] = _moved_image(example, warp, image_of(example)) if moved is None else moved
-        if not _pads_in_place(warp):
+        if not in_place:
             _report(result, result[GEOMETRY].warps)
     return result
 
@@ -115,15 +116,14 @@ def _warped_clip(example: Example, warp: Warp, frames: np.ndarray) -> Example:
                 if warp.parts and is_kept(example, key):
                     message = f"{key!r} does not follow the video: it is not one row per instance."
                     counters.count(f"{key}_not_moved", message)
-    return {**_followed(example, warp), **moved}
+    return {**_followed(example, warp, _pads_in_place(warp)), **moved}
 
 
-def _followed(example: Example, warp: Warp) -> Example:
+def _followed(example: Example, warp: Warp, in_place: bool) -> Example:
     """The example with all but its image or video moved. It is a new one if the warp has parts."""
     geometry, kinds = geometry_of(example), located_fields(example, warp.size)
     if not (warp.parts or kinds):
         return example
-    in_place = _pads_in_place(warp)
     if (targets := geometry.labelled_by or _padded_table(example, in_place)) is not None:
         raise ConfigError(
             f"The targets of {targets!r} cannot follow a later flip, crop, resize or pad. Put that transform earlier."
