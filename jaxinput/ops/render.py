@@ -12,9 +12,19 @@ import numpy as np
 from jaxinput.ops import simd
 from jaxinput.ops.jit import inner_kernel, kernel
 from jaxinput.ops.jpeg import Jpeg
-from jaxinput.ops.scanlines import CHUNK, FLOAT32, PLAIN_UINT8, SPARE, convert, prepared, send
-
-Taps = tuple[np.ndarray, np.ndarray]
+from jaxinput.ops.render_bytes import RUN, render_bytes
+from jaxinput.ops.scanlines import (
+    CHUNK,
+    FLOAT32,
+    PLAIN_UINT8,
+    SPARE,
+    Taps,
+    checked_span,
+    convert,
+    neighbours,
+    prepared,
+    send,
+)
 
 
 def render(
@@ -46,7 +56,10 @@ def render(
     stored, tone, target, kind = prepared(pixels, tone, out)
     if clip is None and not rows[0].shape[1] == columns[0].shape[1] == 2:
         clip = False
-    _render(stored, rows, columns, tone, target, kind, out.itemsize, region, stream, clip)
+    if kind == PLAIN_UINT8 and clip is None and stored.shape[1] >= RUN:
+        render_bytes(stored, rows, columns, target, region, stream)
+    else:
+        _render(stored, rows, columns, tone, target, kind, out.itemsize, region, stream, clip)
 
 
 def _span(index: np.ndarray) -> tuple[int, int]:
@@ -71,14 +84,7 @@ def _render(
     """With None for `clip`, both axes have two taps, and Numba leaves out the longer filters' code."""
     top, left, height, width = region
     begin, end = 3 * left * itemsize, 3 * (left + width) * itemsize
-    (low, high), (_, lowest_row) = _extremes(columns[0]), _extremes(rows[0])
-    first, last = 3 * low, 3 * high + 3
-    if min(top, left) < 0 or top + height > out.shape[0] or end > out.shape[1]:
-        raise ValueError("The region lies outside the canvas.")
-    if len(rows[0]) > height or len(columns[0]) > width:
-        raise ValueError("The picture is larger than its region.")
-    if lowest_row >= pixels.shape[0] or last > pixels.shape[1]:
-        raise ValueError("The sampling reaches outside the stored picture.")
+    first, last = checked_span(pixels, rows, columns, out, region, itemsize)
 
     # Two rows take turns: one is being made while the other is being sent.
     length = (3 * width + SPARE + 15) // 16 * 16
@@ -96,15 +102,6 @@ def _render(
 
 
 @inner_kernel
-def _extremes(index: np.ndarray) -> tuple[int, int]:
-    low, high = 1 << 32, 0
-    for at in range(index.size):
-        value = int(index.flat[at])
-        low, high = min(low, value), max(high, value)
-    return low, high
-
-
-@inner_kernel
 def _fill_column_tables(
     index: np.ndarray, weight: np.ndarray, first: int, offsets: np.ndarray, weights: np.ndarray
 ) -> None:
@@ -118,12 +115,7 @@ def _fill_column_tables(
             offsets[at], weights[at] = 3 * index.flat[at] - first, weight.flat[at]
         return
     for x in range(len(offsets)):
-        last = min(x, count - 1)
-        near, far, share = index[last, 0], index[last, 1], weight[last, 1]
-        if near == far:
-            share = np.float32(0)
-        elif far < near and share != 0:
-            near, share = far, weight[last, 0]
+        near, share = neighbours((index, weight), min(x, count - 1))
         offsets[x] = 3 * near - first
         for lane in range(4):
             weights[4 * x + lane] = share
@@ -157,7 +149,6 @@ def _draw(
         send(finished[0, :], out[y, begin:end], nothing, stream)
 
     stride = 3 * CHUNK * (last - first) // (3 * count) + 1  # The stored values that one chunk takes.
-    as_bytes = kind == PLAIN_UINT8 and taps == 2 and clip is None
     for y in range(len(index)):
         if index.shape[1] == 2:
             a, b, u, v = pixels[index[y, 0], first:], pixels[index[y, 1], first:], weight[y, 0], weight[y, 1]
@@ -172,12 +163,8 @@ def _draw(
             coming = min(y + 1, len(index) - 1)
             upper, lower = pixels[index[coming, 0], first:], pixels[index[coming, 1], first:]
             for chunk in range(len(offsets) // CHUNK):
-                if as_bytes:
-                    for x in range(0, CHUNK, 8):
-                        simd.interpolate_eight_bytes(blended, offsets, weights, made, chunk * CHUNK + x)
-                else:
-                    for x in range(0, CHUNK, 2):
-                        simd.interpolate_two(blended, offsets, weights, line, chunk * CHUNK + x, scale, bias)
+                for x in range(0, CHUNK, 2):
+                    simd.interpolate_two(blended, offsets, weights, line, chunk * CHUNK + x, scale, bias)
                 simd.prefetch(upper, chunk * stride)
                 simd.prefetch(lower, chunk * stride)
                 if stream and at + 192 <= len(target):
@@ -191,11 +178,6 @@ def _draw(
             if clip:
                 _clip(line[: 3 * count], tone)
         send(previous, target, sent, stream)
-        if as_bytes:
-            spilled = made[3 * count :]
-            for x in range(SPARE):
-                spilled[x] = 0
-            continue
         padding = line[3 * count :]
         for x in range(CHUNK + 1):
             for c in range(3):

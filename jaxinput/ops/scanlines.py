@@ -6,6 +6,9 @@ import numpy as np
 from jaxinput.ops import simd
 from jaxinput.ops.jit import inner_kernel
 
+#: For each shown sample, the stored ones that it blends and their weights.
+Taps = tuple[np.ndarray, np.ndarray]
+
 FLOAT32, _BFLOAT16, _FLOAT16, _UINT8, PLAIN_UINT8 = range(5)
 _KINDS = {
     np.dtype(np.float32): FLOAT32,
@@ -31,6 +34,42 @@ def prepared(pixels: np.ndarray, tone: np.ndarray, out: np.ndarray) -> tuple[np.
     stored = np.ascontiguousarray(pixels).reshape(len(pixels), -1)
     stored.flags.writeable = False  # Numba would compile writable input separately.
     return stored, tone, out.reshape(len(out), -1).view(np.uint8), kind
+
+
+@inner_kernel
+def checked_span(
+    pixels: np.ndarray, rows: Taps, columns: Taps, out: np.ndarray, region: tuple[int, int, int, int], itemsize: int
+) -> tuple[int, int]:
+    """The first value of a stored row that is read, and one past the last, once nothing lies outside a buffer."""
+    top, left, height, width = region
+    (low, high), (_, lowest_row) = _extremes(columns[0]), _extremes(rows[0])
+    if min(top, left) < 0 or top + height > out.shape[0] or 3 * (left + width) * itemsize > out.shape[1]:
+        raise ValueError("The region lies outside the canvas.")
+    if len(rows[0]) > height or len(columns[0]) > width:
+        raise ValueError("The picture is larger than its region.")
+    if lowest_row >= pixels.shape[0] or 3 * high + 3 > pixels.shape[1]:
+        raise ValueError("The sampling reaches outside the stored picture.")
+    return 3 * low, 3 * high + 3
+
+
+@inner_kernel
+def _extremes(index: np.ndarray) -> tuple[int, int]:
+    low, high = 1 << 32, 0
+    for at in range(index.size):
+        value = int(index.flat[at])
+        low, high = min(low, value), max(high, value)
+    return low, high
+
+
+@inner_kernel
+def neighbours(taps: Taps, x: int) -> tuple[int, np.float32]:
+    """Two taps as one stored sample, and the share of the one after it."""
+    near, far, share = taps[0][x, 0], taps[0][x, 1], taps[1][x, 1]
+    if near == far:
+        share = np.float32(0)
+    elif far < near and share != 0:
+        near, share = far, taps[1][x, 0]
+    return near, share
 
 
 @inner_kernel

@@ -6,8 +6,6 @@ from typing import Any
 from llvmlite import ir
 from numba import extending, types
 
-from jaxinput.ops.vectors import Emitter, Vector, vector_type
-
 intrinsic: Any = extending.intrinsic  # Its first parameter is Numba's, and callers leave it out.
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 _PIXEL = ir.VectorType(_FLOAT, 4)
@@ -89,18 +87,6 @@ def _picked(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INT, len(lanes)), list(lanes)))
 
 
-def _interpolated(context: Any, builder: Any, signature: Any, args: Any, x: Any) -> Any:
-    """The pixels x and x + 1 in eight lanes. The first three arguments are those of `interpolate_two`."""
-
-    def load(array: int, at: Any, kind: Any) -> Any:
-        return _load(builder, _pointer(context, builder, signature.args[array], args[array], at, kind))
-
-    starts = [builder.zext(load(1, _shifted(builder, x, 1, n), _INT), x.type) for n in range(2)]
-    halves = ([load(0, _shifted(builder, start, 1, gap), _PIXEL) for start in starts] for gap in (0, 3))
-    a, b = (_picked(builder, low, high, range(8)) for low, high in halves)
-    return builder.fadd(a, builder.fmul(builder.fsub(b, a), load(2, _shifted(builder, x, 4, 0), a.type)))
-
-
 @intrinsic
 def interpolate_two(_: Any, line: Any, at: Any, share: Any, out: Any, x: Any, scale: Any, bias: Any) -> Any:
     """Makes the pixels x and x + 1 of `out` at once, and writes one spare float after them.
@@ -109,35 +95,20 @@ def interpolate_two(_: Any, line: Any, at: Any, share: Any, out: Any, x: Any, sc
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def load(array: int, at: Any, kind: Any) -> Any:
+            return _load(builder, _pointer(context, builder, signature.args[array], args[array], at, kind))
+
+        starts = [builder.zext(load(1, _shifted(builder, args[4], 1, n), _INT), args[4].type) for n in range(2)]
+        halves = ([load(0, _shifted(builder, start, 1, gap), _PIXEL) for start in starts] for gap in (0, 3))
+        a, b = (_picked(builder, low, high, range(8)) for low, high in halves)
+        blend = builder.fadd(a, builder.fmul(builder.fsub(b, a), load(2, _shifted(builder, args[4], 4, 0), a.type)))
         factor, offset = (_picked(builder, _pack(builder, quad), _pack(builder, quad), range(8)) for quad in args[5:])
-        value = builder.fadd(builder.fmul(_interpolated(context, builder, signature, args, args[4]), factor), offset)
+        value = builder.fadd(builder.fmul(blend, factor), offset)
         for n in range(2):
             target = _pointer(context, builder, out, args[3], _shifted(builder, args[4], 3, 3 * n), _PIXEL)
             builder.store(builder.shuffle_vector(value, value, _lanes(4 * n, 4)), target, align=1)
 
     return types.void(line, at, share, out, types.intp, _QUAD, _QUAD), emit
-
-
-@intrinsic
-def interpolate_eight_bytes(_: Any, line: Any, at: Any, share: Any, out: Any, x: Any) -> Any:
-    """Likewise for eight pixels from 0 to 255, rounded into the uint8 `out`. It writes four spare bytes."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        emitter, pairs = Emitter(context, builder, list(zip(signature.args, args, strict=True))), []
-        for pair in range(4):
-            value = _interpolated(context, builder, signature, args, _shifted(builder, args[4], 1, 2 * pair))
-            if emitter.has_avx2:
-                pairs.append(emitter.call("llvm.x86.avx.cvt.ps2dq.256", vector_type(32), value))
-            else:
-                rounded = builder.fadd(value, value.type([2.0**23] * 8))
-                pairs.append(Vector(emitter, builder.bitcast(rounded, vector_type(32))) & 255)
-        lower, upper = (pairs[n].packed(pairs[n + 1], signed=True) for n in (0, 2))
-        pixels = lower.packed(upper, signed=False).seen_as(32).picked([0, 4, 1, 5, 2, 6, 3, 7]).seen_as(8)
-        tight = pixels.picked([half + min(n + n // 3, 15) for half in (0, 16) for n in range(16)])
-        for half in range(2):
-            emitter.store(3, _shifted(builder, args[4], 3, 12 * half), tight.picked(range(16 * half, 16 * half + 16)))
-
-    return types.void(line, at, share, out, types.intp), emit
 
 
 @intrinsic

@@ -15,8 +15,9 @@ from jaxinput.example import Example
 from jaxinput.ops.crop_windows import NUM_DRAWS, random_windows
 from jaxinput.ops.image import DeferredImage
 from jaxinput.ops.picture import Size
-from jaxinput.ops.render import Taps, render
+from jaxinput.ops.render import render
 from jaxinput.ops.sampling import Axis, Method
+from jaxinput.ops.scanlines import Taps
 from jaxinput.transforms.base import Transform
 from jaxinput.transforms.classification import RequireLabel
 from jaxinput.transforms.crops import RandomResizedCrop, ResizedCenterCrop

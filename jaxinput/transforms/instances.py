@@ -170,7 +170,12 @@ def _typed(example: Example, key: str, dtype: Any) -> np.ndarray:
 
 def _classes(example: Example) -> np.ndarray:
     values = example.get("classes")
-    if type(values) is np.ndarray and values.dtype == _INT32 and values.ndim == 1 and min(values.tolist(), default=1) > 0:
+    if (
+        type(values) is np.ndarray
+        and values.dtype == _INT32
+        and values.ndim == 1
+        and min(values.tolist(), default=1) > 0
+    ):
         return values.copy()
     values = _typed(example, "classes", np.float64)
     if values.ndim != 1:

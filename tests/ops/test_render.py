@@ -104,10 +104,11 @@ def test_any_window_samples_inside_the_picture(first, last, count, size):
     ("stored", "region", "message"),
     [(4, (0, 0, 5, 5), "stored picture"), (5, (1, 0, 5, 5), "outside the canvas"), (5, (0, 0, 5, 4), "larger")],
 )
-def test_the_kernel_refuses_to_leave_its_arrays(stored, region, message):
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8])
+def test_the_kernel_refuses_to_leave_its_arrays(stored, region, message, dtype):
     taps = Axis.of(range(5)).taps()
     with pytest.raises(ValueError, match=message):
-        render(np.zeros((stored, 5, 3), np.uint8), taps, taps, PLAIN, np.zeros((5, 5, 3), np.float32), region)
+        render(np.zeros((stored, 6, 3), np.uint8), taps, taps, PLAIN, np.zeros((5, 5, 3), dtype), region)
 
 
 @pytest.mark.parametrize("size", [(640, 800), (643, 797)])
@@ -142,3 +143,18 @@ def test_scatter_fills_its_rows_and_no_others(rows, width, start, dtype, data):
 def test_large_padding(count):
     values = np.ones((count, 33, 33), np.float32)
     assert_array_equal(Padded(values, 100, -1), np.concatenate([values, np.full((100 - count, 33, 33), -1)]))
+
+
+def test_bytes_are_the_rounded_floats_at_any_size_and_leave_the_rest_of_the_canvas():
+    rng = np.random.default_rng(0)
+    for _ in range(400):
+        height, width, *size = rng.integers(1, 70, 4).tolist()
+        image = DeferredImage(rng.integers(0, 256, (height, width, 3), np.uint8))
+        image = image.cropped(int(rng.integers(height)), int(rng.integers(width)), *rng.integers(1, 70, 2).tolist())
+        image = image.flipped(int(rng.integers(2))).resized(*size, rng.choice(["half_pixel", "legacy", "nearest"]))
+        image = image.flipped(int(rng.integers(2))).padded(*(np.array(size) + rng.integers(0, 20, 2)).tolist())
+        canvas = np.full((100, 100, 3), 7, np.uint8)
+        expected = canvas.copy()
+        expected[3 : 3 + image.size[0], 5 : 5 + image.size[1]] = np.rint(np.asarray(image))
+        image.astype(np.uint8).draw(canvas, 3, 5)
+        assert_array_equal(canvas, expected)
