@@ -157,6 +157,8 @@ def test_folders_without_images_are_no_classes_and_doubtful_ones_are_named(tmp_p
         ("0/0 0/7 1/1 2/21", None),
         ("00000/00000_00001 00001/00000_00001", None),
         ("10/1 20/2 50/3", None),
+        ("20/201 50/501 100/1001", None),
+        ("bed/bed1 bee/bee1", None),
         ("run/v_run_g01/1 run/v_run_g02/1 walk/v_walk_g01/1", None),
         ("cat/indoor/a cat/garden/b cat/c dog/park/d", None),
         ("cat/images/a dog/images/b", None),

@@ -244,6 +244,9 @@ def test_a_stray_label_file_does_not_decide_the_format(tmp_path, layout, name):
         ("webdataset", "a-8-x.tar a-2017.tar a-2019.tar", None),
         ("webdataset", "a_1.tar a_2.tar b_1.tar b_100.tar", None),
         ("parquet", "part.0.parquet part.2.parquet", "part.1.parquet"),
+        ("parquet", "train-00000-of-00002-8a1b2c.parquet train-00001-of-00002-0f9e8d.parquet", None),
+        ("records", "a_0_of_3_2071.tfrecord a_2_of_3_2070.tfrecord", "a_1_of_3*"),
+        ("webdataset", "a/0.tar a/2.tar b/1.tar b/3.tar", None),
         ("records", "a_1_of_3.tfrecord a_3_of_3.tfrecord", "a_2_of_3.tfrecord"),
         ("records", "a_1_of_2.tfrecord a_2_of_2.tfrecord", None),
         ("array records", "a-004.arrayrecord a-006.arrayrecord", "a-005.arrayrecord"),
@@ -254,6 +257,15 @@ def test_a_gap_in_numbered_shards_is_named(tmp_path, layout, names, missing):
     said = outcome(tmp_path, None)[1]
     assert f"(1: {missing!r})" in said if missing else not said
     assert not outcome(tmp_path / "*", None)[1]
+
+
+@pytest.mark.parametrize(("layout", "form"), [("webdataset", "{}/00{}.tar"), ("records", "{}-{}.tfrecord")])
+def test_a_shard_that_went_to_another_split_is_not_missing(tmp_path, layout, form):
+    for case, (numbers, is_missing) in enumerate([("2", False), ("012", True), ("4", True)]):
+        names = [form.format("train", n) for n in "013"] + [form.format("val", n) for n in numbers]
+        folder = write(tmp_path / str(case), dict.fromkeys(names, next(iter(drawn.LAYOUTS[layout].values()))))
+        said = outcome(folder, "train")[1]
+        assert form.format("train", 2) in said if is_missing else not said
 
 
 @pytest.mark.parametrize("layout", ["parquet", "csv without a header", "video in tables"])

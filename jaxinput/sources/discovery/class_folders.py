@@ -169,7 +169,8 @@ def _divide_by_name(found: Found) -> bool:
     names = [paths.relative(entry.path, found.root) for entry in spread(found.members, 1024)]
     pairs = [(class_of(name), paths.stem(paths.basename(name))) for name in names if class_of(name)]
     if all(re.fullmatch(f"{folder}[0-9a-f]+", stem) for folder, stem in pairs):
-        return bool(pairs)
+        # Not "bee/bee1.jpg", nor the banknotes "50/501.jpg" and "100/1001.jpg".
+        return bool(pairs) and len(set(map(len, found.own))) == 1 and not "".join(found.own).isalpha()
     if not all(re.fullmatch("[0-9]{1,18}", name) for name in (*found.own, *(stem for _, stem in pairs))):
         return False
     step = min(after - before for before, after in pairwise(sorted(map(int, found.own))))

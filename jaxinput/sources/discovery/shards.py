@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import braceexpand
 
@@ -15,10 +16,21 @@ from jaxinput.sources.storage import AccessRefused, Entry, Storage
 
 _BRACES = re.compile(r"\{[^{}]*(\.\.|,)[^{}]*\}")
 _NUMBERED = re.compile(r"(.*?)-?([0-9]{1,6})-of-([0-9]{1,6})")
-_COUNTED = re.compile(r"(.*?)([0-9]{1,6})([-_]of[-_]([0-9]{1,6})(?![0-9]).*)", re.IGNORECASE)
+_COUNTED = re.compile(r"(.*?)([0-9]{1,6})(([-_]of[-_]([0-9]{1,6}))(?![0-9]).*)", re.IGNORECASE)
 _IN_SEQUENCE = re.compile(r"(.*?)(?<![0-9])([0-9]{1,6})((?:\.[a-zA-Z]\w*)*)")
 _LIKE_A_SHARD = re.compile(r"(^|-)[0-9]{5}|(^|[_.-])0[0-9]{2}")
 _MOST_NAMES = 1_000_000
+
+
+class _Series(NamedTuple):
+    """What stands before and after the number in some shards' paths, and their count if they state one, or 0."""
+
+    start: str
+    end: str
+    total: int
+
+    def in_any_split(self) -> "_Series":
+        return self._replace(start=split_names.as_training(self.start.rpartition("/")[2]))
 
 
 def expanded(path: str, storage: Storage) -> list[str]:
@@ -71,33 +83,47 @@ def in_split(listing: Listing, files: Sequence[Entry], split: str | None) -> lis
     chosen = set(parts[splits.select(listing, parts, split)])
     own = [file for file in files if file.path in chosen]
     _check_complete(listing, own)
-    note_gaps(listing, own)
+    note_gaps(listing, own, files)
     return own
 
 
-def note_gaps(listing: Listing, files: Sequence[Entry]) -> None:
-    """Warns where the numbers of a folder's files skip some, or stop short of a count such as "_of_8"."""
-    sets: dict[tuple[str, str, int], dict[int, str]] = {}
-    for file in files if listing.folder else ():
-        name = listing.relative(file.path)
-        if match := _COUNTED.fullmatch(name):
-            sets.setdefault((match[1], match[3], int(match[4])), {})[int(match[2])] = match[2]
-        elif match := _IN_SEQUENCE.fullmatch(name):
-            sets.setdefault((match[1], match[3], 0), {})[int(match[2])] = match[2]
-    for (start, end, count), numbers in sets.items():
-        first, last, width = min(numbers), max(numbers), min(map(len, numbers.values()))
-        if count:
-            expected = range(1, count + 1) if last == count else range(count)
+def note_gaps(listing: Listing, own: Sequence[Entry], every: Sequence[Entry]) -> None:
+    """Warns where the numbers of a folder's `own` files skip some, or stop short of a count such as "_of_8"."""
+    if not listing.folder:
+        return
+    kindred: dict[_Series, list[int]] = {}
+    for series, members in _series(listing, every).items():
+        kindred.setdefault(series.in_any_split(), []).extend(members)
+    for series, members in _series(listing, own).items():
+        numbers = kindred[series.in_any_split()]
+        # Where no number occurs twice, one sequence was dealt out to the splits or folders.
+        present = set(numbers if len(set(numbers)) == len(numbers) else members)
+        first, last = min(members), max(members)
+        if series.total:
+            expected = range(1, series.total + 1) if max(present) == series.total else range(series.total)
         else:  # Years and sizes are no sequence.
-            is_sequence = (first < 2 or numbers[first].startswith("0")) and last - first < 2 * len(numbers)
+            is_sequence = (first < 2 or members[first][2].startswith("0")) and last - first < 2 * len(members)
             expected = range(first, last + 1) if is_sequence else range(0)
-        if len(numbers) < len(expected):
-            missing = (f"{start}{number:0{width}}{end}" for number in expected if number not in numbers)
+        if missing := [number for number in expected if number not in present]:
+            width, ends = min(len(match[2]) for match in members.values()), {match[3] for match in members.values()}
+            end = ends.pop() if len(ends) == 1 else f"{series.end}*"
+            names = [f"{series.start}{number:0{width}}{end}" for number in missing[:11]]
             listing.note(
                 "missing_shards",
-                f"Shards are missing from the numbered files ({len(expected) - len(numbers):,}: "
-                f"{some(list(itertools.islice(missing, 11)))}). Finish the copy, or name the files by a pattern.",
+                f"Shards are missing from the numbered files ({len(missing):,}: {some(names)}). Finish the copy, or "
+                "name the files by a pattern.",
             )
+
+
+def _series(listing: Listing, files: Sequence[Entry]) -> dict[_Series, dict[int, re.Match[str]]]:
+    """The files of each series by their numbers. What follows a count may differ, as Hugging Face's hashes do."""
+    found: dict[_Series, dict[int, re.Match[str]]] = {}
+    for name in (listing.relative(file.path) for file in files):
+        if match := _COUNTED.fullmatch(name):
+            found.setdefault(_Series(match[1], match[4], int(match[5])), {})[int(match[2])] = match
+        elif match := _IN_SEQUENCE.fullmatch(name):
+            found.setdefault(_Series(match[1], match[3], 0), {})[int(match[2])] = match
+    return found
 
 
 def _check_complete(listing: Listing, files: Sequence[Entry]) -> None:

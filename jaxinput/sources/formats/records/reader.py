@@ -61,9 +61,10 @@ def open(
     sample_rate: int | None = None,
 ) -> Source:
     """Opens TFRecord or ArrayRecord files. docs/records.md describes the options."""
-    entries = _in_split(listing, _record_files(listing), split)
+    every = _record_files(listing)
+    entries = _in_split(listing, every, split)
     _check_shards(entries, listing)
-    shards.note_gaps(listing, [entry for entry in entries if not _SHARD.fullmatch(entry.path)])
+    shards.note_gaps(listing, [entry for entry in entries if not _SHARD.fullmatch(entry.path)], every)
     listing.claim(entries)
     if parse is not None:
         if keys or label_map or class_offset is not None or boxes_in_pixels or exif != "auto" or sample_rate:
