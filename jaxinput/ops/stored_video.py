@@ -225,7 +225,9 @@ def _agrees_from(
 
 
 def _checksum(frame: Any) -> int:
-    return zlib.crc32(np.ascontiguousarray(frame.to_ndarray(format="rgb24")).data)
+    """Of the stored samples where PyAV gives those as an array, since RGB costs three times the decoding."""
+    is_plain = frame.format.name in ("yuv420p", "yuvj420p") and frame.width % 2 == frame.height % 2 == 0
+    return zlib.crc32(np.ascontiguousarray(frame.to_ndarray(format=None if is_plain else "rgb24")).data)
 
 
 def require_av() -> Any:

@@ -220,8 +220,22 @@ def test_every_layout_gives_the_dataset_and_uses_every_file_in_silence(tmp_path,
 
 
 @pytest.mark.parametrize("layout", drawn.LAYOUTS)
-def test_a_disturbance_changes_nothing_or_is_named(tmp_path, layout):
+def test_a_disturbance_changes_nothing_or_is_named(tmp_path, monkeypatch, layout):
+    # Thousands of indexes are written, which would slow every later write to the suite's cache.
+    monkeypatch.setenv("JAXINPUT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)
     assert list(failures(tmp_path, layout, [*drawn_cases(layout, 0), *every_loss(layout)])) == []
+
+
+@pytest.mark.parametrize(
+    ("layout", "name"), [("video in lists", "val.txt"), ("csv without a header", "val_labels.csv")]
+)
+def test_a_list_opened_by_its_own_path_warns_only_of_files_that_no_split_names(tmp_path, layout, name):
+    files = drawn.LAYOUTS[layout]
+    assert outcome(write(tmp_path / "a", files) / name, None) == (drawn.expected(layout, "val"), "")
+    record = next(PurePosixPath(each) for each in files if "/" in each)
+    said = outcome(write(tmp_path / "b", files | {str(record.with_stem("extra")): files[str(record)]}) / name, None)[1]
+    assert f"(1: '{record.with_stem('extra')}')" in said and "format=" not in said
 
 
 @pytest.mark.parametrize("layout", ["csv", "metadata", "json lines"])

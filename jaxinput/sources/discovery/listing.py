@@ -231,6 +231,12 @@ class Listing:
         """Has the files directly in these folders accounted for too, though the user did not name them."""
         self.covered += folders
 
+    def in_scope(self, *suffixes: str) -> list[Entry]:
+        """The files with these suffixes that are to be accounted for: those named, and those in covered folders."""
+        beside = (file for folder in set(self.covered) for file in self.listdir(folder) if not file.is_dir)
+        named = self.with_suffix(*suffixes, depth=ANY_DEPTH)
+        return [*named, *(file for file in beside if paths.suffix(file.path) in suffixes)]
+
     def note(self, kind: str, message: str) -> None:
         """Warns of something about the dataset as a whole, on opening and in `check`."""
         earlier = self.notes.get(kind, "")

@@ -53,7 +53,7 @@ def open(
             "This holds no CSV file with columns such as filename, xmin, ymin, xmax and ymax.", listing.name
         )
     file = splits.one_file(listing, every, split)
-    root = paths.parent(file.path)
+    root, elsewhere = paths.parent(file.path), set[str]()
 
     def indexed(own: Entry) -> index_store.Index:
         def build() -> shapes_table.Built:
@@ -74,10 +74,7 @@ def open(
                 shapes_table.note_lost_classes(listing, other.path)
                 continue
             yield from theirs.metadata["used"]
-            if listing.folder:  # The splits may share a folder of images.
-                named = set(map(named_images.key, theirs.texts("files")))
-                pictures = listing.with_suffix(*image_files.SUFFIXES, depth=ANY_DEPTH)
-                listing.set_aside((each.path for each in pictures if named_images.key(each.name) in named), OTHER_SPLIT)
+            elsewhere.update(map(named_images.key, theirs.texts("files")))
 
     index = indexed(file)
     listing.describe([file.path])
@@ -88,6 +85,9 @@ def open(
     else:
         class_map = shapes_table.class_map(listing, [root, listing.root], used, class_names, of_all_splits)
     pictures = named_images.find(listing, named_images.with_suffixes(listing, index.texts("files")), file.path, images)
+    if elsewhere:  # The splits may share a folder of images.
+        present = listing.in_scope(*image_files.SUFFIXES)
+        listing.set_aside((each.path for each in present if named_images.key(each.name) in elsewhere), OTHER_SPLIT)
     kind = FractionImages if index.metadata["in_fractions"] else AnnotatedImages
     return kind.of(
         listing, index, pictures, name=file.path, root=root, classes=class_map, exif=exif, check_sizes=check_sizes

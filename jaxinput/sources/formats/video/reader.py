@@ -160,7 +160,7 @@ def _lists(listing: Listing) -> list[Entry]:
 
 def _account_for(listing: Listing, elsewhere: set[str]) -> None:
     """Says why videos are left if the list does not name them. Other lists name those `elsewhere`."""
-    for file in listing.with_suffix(*lists.SUFFIXES, depth=ANY_DEPTH):
+    for file in listing.in_scope(*lists.SUFFIXES):
         is_elsewhere = named_images.key(file.name) in elsewhere
         is_apart = listing.split and split_names.in_path(listing.relative(file.path)) not in ("", listing.split)
         listing.set_aside([file.path], OTHER_SPLIT if is_elsewhere or is_apart else _UNLISTED)
