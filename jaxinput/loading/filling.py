@@ -23,7 +23,6 @@ _OWN_BUCKET_ATTEMPTS = 4
 _TOGETHER_SECONDS, _MOST_TOGETHER, _MOST_FUSED = 0.04, 16, 64
 # Earlier rows' time says nothing of a sudden large photograph, so this many encoded bytes end such a run too.
 _TOGETHER_BYTES = 4 << 20
-_FUSED_BYTES = 1 << 18  # Fused rows have little code to keep in the cache, so their pictures stay there instead.
 Job = tuple[int, Row]
 _Read = tuple[Job, int, Any]  # With its place in the buffers, and its record or error.
 
@@ -75,8 +74,8 @@ class Filling(NamedTuple):
     def _fill_alone(self, fused: FusedCrops | None, read: list[_Read], skipped: list[str]) -> None:
         """For rows that share no record."""
         if fused:
-            read = [left for run in _runs(read, _MOST_FUSED, _FUSED_BYTES) for left in self._fused(fused, run)]
-        for run in _runs(read, _MOST_TOGETHER, _TOGETHER_BYTES):
+            read = [left for run in _runs(read, _MOST_FUSED) for left in self._fused(fused, run)]
+        for run in _runs(read, _MOST_TOGETHER):
             jobs, places, examples = map(list, zip(*run, strict=True))
             self._fill_rows(jobs, places, self.pipeline.transformed(examples, jobs, self.thread), skipped)
 
@@ -100,7 +99,15 @@ class Filling(NamedTuple):
             thread.enter(WRITE)
             pictures, labels, positions, records, ats = map(list, zip(*taken, strict=True))
             uniform = functools.partial(seeds.uniform, plan.seed, positions)
-            written = set(fused.write(pictures, labels, uniform, out, ats))
+
+            def reading(at: int, read: Callable[[], Any]) -> Any:
+                thread.enter(fused.decode.name)
+                thread.take(records[ats.index(at)])
+                picture = read()
+                thread.enter(WRITE)
+                return picture
+
+            written = set(fused.write(pictures, labels, uniform, out, ats, reading))
             out["valid"][ats], out["index"][ats] = True, records
         return [each for each in read if each[1] not in written]
 
@@ -138,13 +145,13 @@ def attempts_with(pipeline: Pipeline, record: int, row: Row) -> Iterator[Row]:
         yield from (attempt for attempt in attempts if _substitute(plan, attempt) == record)
 
 
-def _runs(read: list[_Read], most: int, most_bytes: int) -> Iterator[list[_Read]]:
+def _runs(read: list[_Read], most: int) -> Iterator[list[_Read]]:
     """The rows in runs that may be decoded together."""
     start = size = 0
     for stop, (_, _, example) in enumerate(read, 1):
         image = example.get("image") if type(example) is dict else None
         size += len(image) if type(image) is bytes else 0
-        if size >= most_bytes or stop in (start + most, len(read)):
+        if size >= _TOGETHER_BYTES or stop in (start + most, len(read)):
             yield read[start:stop]
             start, size = stop, 0
 

@@ -90,13 +90,13 @@ def _render(
     length = (3 * width + SPARE + 15) // 16 * 16
     lines = np.empty((2, length), np.float32)
     finished = lines.view(np.uint8) if kind == FLOAT32 else np.empty((2, length * itemsize), np.uint8)
-    blended, (count, taps) = np.empty(last - first + SPARE, np.float32), columns[0].shape
-    for x in range(last - first, len(blended)):
-        blended[x] = 0
-    size = count + -count % CHUNK if taps == 2 else count * taps
-    offsets, weights = np.empty(size, np.uint32), np.empty(4 * size if taps == 2 else size, np.float32)
-    _fill_column_tables(columns[0], columns[1], first, offsets, weights)
-    buffers, tables = (blended, lines, finished), (offsets, weights, (count, taps))
+    count, taps = columns[0].shape
+    margin = 0 if taps == 2 else 3 * taps  # Where a long filter's taps past the edges fall. They have no weight.
+    blended = np.zeros(last - first + 2 * margin + SPARE, np.float32)
+    size = count + -count % (CHUNK if taps == 2 else 2)
+    offsets, weights = np.empty(size, np.uint32), np.empty(4 * size * (1 if taps == 2 else taps), np.float32)
+    gap = _fill_column_tables(columns[0], columns[1], first - margin, offsets, weights)
+    buffers, tables = (blended, lines, finished), (offsets, weights, (count, taps, gap, margin))
     _draw(pixels, (first, last), rows, tables, tone, buffers, kind, out[top : top + height], (begin, end), stream, clip)
     simd.fence()
 
@@ -104,21 +104,30 @@ def _render(
 @inner_kernel
 def _fill_column_tables(
     index: np.ndarray, weight: np.ndarray, first: int, offsets: np.ndarray, weights: np.ndarray
-) -> None:
-    """Turns the taps into flat offsets into a blended row, and their weights.
+) -> int:
+    """Turns each pixel's taps, which are neighbours, into one offset into a blended row, and their weights.
 
-    Two taps are neighbours, and become one offset and the share of the pixel after it, for whole chunks of pixels.
+    Two taps have just the share of the pixel after the offset. For more, it gives the way from one to the next.
     """
     count, taps = index.shape
     if taps != 2:
-        for at in range(len(offsets)):
-            offsets[at], weights[at] = 3 * index.flat[at] - first, weight.flat[at]
-        return
+        gap = 3
+        for x in range(count):
+            gap = -3 if index[x, 0] > index[x, taps - 1] else gap
+        for x in range(len(offsets)):
+            last = min(x, count - 1)
+            for tap in range(taps):
+                if tap == 0 or weight[last, tap] != 0:
+                    offsets[x] = 3 * index[last, tap] - gap * tap - first
+                for lane in range(4):
+                    weights[8 * (x // 2 * taps + tap) + 4 * (x % 2) + lane] = weight[last, tap]
+        return gap
     for x in range(len(offsets)):
         near, share = neighbours((index, weight), min(x, count - 1))
         offsets[x] = 3 * near - first
         for lane in range(4):
             weights[4 * x + lane] = share
+    return 3
 
 
 @inner_kernel
@@ -126,7 +135,7 @@ def _draw(
     pixels: np.ndarray,
     read: tuple[int, int],
     rows: Taps,
-    columns: tuple[np.ndarray, np.ndarray, tuple[int, int]],
+    columns: tuple[np.ndarray, np.ndarray, tuple[int, int, int, int]],
     tone: np.ndarray,
     buffers: tuple[np.ndarray, np.ndarray, np.ndarray],
     kind: int,
@@ -136,7 +145,8 @@ def _draw(
     clip: bool | None,
 ) -> None:
     (first, last), (begin, end), (index, weight) = read, written, rows
-    (offsets, weights, (count, taps)), (blended, lines, finished) = columns, buffers
+    (offsets, weights, (count, taps, gap, margin)), (with_margin, lines, finished) = columns, buffers
+    blended = with_margin[margin:]
     scale = (tone[0, 0], tone[0, 1], tone[0, 2], tone[0, 2])
     bias = (tone[1, 0], tone[1, 1], tone[1, 2], tone[1, 2])
     nothing: Any = np.int64(0)  # Numba would compile `send` anew for a literal.
@@ -174,7 +184,7 @@ def _draw(
             sent = at - head
         if clip is not None:
             if taps != 2:
-                _filter_columns(blended, offsets, weights, taps, scale, bias, line)
+                _filter_columns((with_margin, offsets, weights, line), taps, gap, scale, bias)
             if clip:
                 _clip(line[: 3 * count], tone)
         send(previous, target, sent, stream)
@@ -214,35 +224,20 @@ def _filter_rows(pixels: np.ndarray, index: np.ndarray, weight: np.ndarray, firs
 
 
 @inner_kernel
-def _filter_columns(
-    line: np.ndarray, offsets: np.ndarray, weights: np.ndarray, taps: int, scale: Any, bias: Any, out: np.ndarray
-) -> None:
+def _filter_columns(arrays: tuple[np.ndarray, ...], taps: int, gap: int, scale: Any, bias: Any) -> None:
+    line, offsets, weights, out = arrays
     if taps == 3:  # A constant count of taps lets the compiler unroll the sum.
-        _blend_columns(line, offsets, weights, 3, scale, bias, out)
+        for x in range(0, len(offsets), 2):
+            simd.filter_two(line, offsets, weights, out, x, scale, bias, 3, gap)
     elif taps == 4:
-        _blend_columns(line, offsets, weights, 4, scale, bias, out)
+        for x in range(0, len(offsets), 2):
+            simd.filter_two(line, offsets, weights, out, x, scale, bias, 4, gap)
     elif taps == 5:
-        _blend_columns(line, offsets, weights, 5, scale, bias, out)
-    elif taps == 6:
-        _blend_columns(line, offsets, weights, 6, scale, bias, out)
-    elif taps == 7:
-        _blend_columns(line, offsets, weights, 7, scale, bias, out)
-    elif taps == 8:
-        _blend_columns(line, offsets, weights, 8, scale, bias, out)
+        for x in range(0, len(offsets), 2):
+            simd.filter_two(line, offsets, weights, out, x, scale, bias, 5, gap)
     else:
-        _blend_columns(line, offsets, weights, taps, scale, bias, out)
-
-
-@inner_kernel
-def _blend_columns(
-    line: np.ndarray, offsets: np.ndarray, weights: np.ndarray, taps: int, scale: Any, bias: Any, out: np.ndarray
-) -> None:
-    for x in range(len(offsets) // taps):
-        at = np.uint64(x * taps)
-        pixel = simd.weigh(line, offsets[at], weights[at])
-        for k in range(1, taps):
-            pixel = simd.add(pixel, simd.weigh(line, offsets[at + np.uint64(k)], weights[at + np.uint64(k)]))
-        simd.store(out, 3 * x, pixel, scale, bias)
+        for x in range(0, len(offsets), 2):
+            simd.filter_two(line, offsets, weights, out, x, scale, bias, taps, gap)
 
 
 @inner_kernel

@@ -5,6 +5,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import extending, types
+from numba.core import cgutils
 
 intrinsic: Any = extending.intrinsic  # Its first parameter is Numba's, and callers leave it out.
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
@@ -102,13 +103,46 @@ def interpolate_two(_: Any, line: Any, at: Any, share: Any, out: Any, x: Any, sc
         halves = ([load(0, _shifted(builder, start, 1, gap), _PIXEL) for start in starts] for gap in (0, 3))
         a, b = (_picked(builder, low, high, range(8)) for low, high in halves)
         blend = builder.fadd(a, builder.fmul(builder.fsub(b, a), load(2, _shifted(builder, args[4], 4, 0), a.type)))
-        factor, offset = (_picked(builder, _pack(builder, quad), _pack(builder, quad), range(8)) for quad in args[5:])
-        value = builder.fadd(builder.fmul(blend, factor), offset)
-        for n in range(2):
-            target = _pointer(context, builder, out, args[3], _shifted(builder, args[4], 3, 3 * n), _PIXEL)
-            builder.store(builder.shuffle_vector(value, value, _lanes(4 * n, 4)), target, align=1)
+        _store_two(context, builder, out, args, blend)
 
     return types.void(line, at, share, out, types.intp, _QUAD, _QUAD), emit
+
+
+@intrinsic
+def filter_two(
+    _: Any, line: Any, at: Any, weights: Any, out: Any, x: Any, scale: Any, bias: Any, taps: Any, gap: Any
+) -> Any:
+    """Likewise for an even x, where a pixel sums `taps` pixels from `line[at[x]]` on, which are `gap` floats apart.
+
+    From `weights[4 * x * taps]` on, each tap has its weight for either pixel four times.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def load(array: int, at: Any, kind: Any) -> Any:
+            return _load(builder, _pointer(context, builder, signature.args[array], args[array], at, kind))
+
+        def term(tap: Any) -> Any:
+            pixels = (load(0, builder.add(start, builder.mul(tap, args[8])), _PIXEL) for start in starts)
+            both = _picked(builder, next(pixels), next(pixels), range(8))
+            return builder.fmul(both, load(2, builder.add(first, _shifted(builder, tap, 8, 0)), both.type))
+
+        starts = [builder.zext(load(1, _shifted(builder, args[4], 1, n), _INT), args[4].type) for n in range(2)]
+        first = builder.mul(_shifted(builder, args[4], 4, 0), args[7])
+        total = cgutils.alloca_once_value(builder, term(first.type(0)))
+        with cgutils.for_range(builder, args[7], start=first.type(1)) as loop:
+            builder.store(builder.fadd(builder.load(total), term(loop.index)), total)
+        _store_two(context, builder, out, args, builder.load(total))
+
+    return types.void(line, at, weights, out, types.intp, _QUAD, _QUAD, types.intp, types.intp), emit
+
+
+def _store_two(context: Any, builder: Any, out: Any, args: Any, pixels: Any) -> None:
+    """`args` are those of `interpolate_two`."""
+    factor, offset = (_picked(builder, _pack(builder, quad), _pack(builder, quad), range(8)) for quad in args[5:7])
+    value = builder.fadd(builder.fmul(pixels, factor), offset)
+    for n in range(2):
+        target = _pointer(context, builder, out, args[3], _shifted(builder, args[4], 3, 3 * n), _PIXEL)
+        builder.store(builder.shuffle_vector(value, value, _lanes(4 * n, 4)), target, align=1)
 
 
 @intrinsic

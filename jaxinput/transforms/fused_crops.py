@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxinput.errors import DataError
 from jaxinput.example import Example
+from jaxinput.ops import jpeg
 from jaxinput.ops.crop_windows import NUM_DRAWS, random_windows
 from jaxinput.ops.image import DeferredImage
 from jaxinput.ops.picture import Size
@@ -58,13 +59,19 @@ class FusedCrops:
         return None if any(each.changed_settings().keys() & unusual for each in transforms) else cls(transforms)
 
     def pixels(self, example: Example) -> Any:
-        """The record's uint8 pixels, or None if it has more than an image and a class."""
+        """The record's uint8 pixels, or None if it has more than an image and a class.
+
+        A JPEG is read only as it is written, so that it is still in the processor's cache then.
+        """
         image, label = example.get("image"), example.get("label", -1)
         if not (_KEYS.issuperset(example) and type(label) in _INTEGERS and 0 <= int(label) < 2**31):
             return None
         if type(image) is np.ndarray and image.dtype == _UINT8:
             return image if image.shape[2:] == (3,) and image.size else DeferredImage.of(image).pixels
-        return self.decode.map(example)["image"].pixels if type(image) is bytes else None
+        if type(image) is not bytes:
+            return None
+        upright = len(image) >= jpeg.MIN_BYTES and example.get("orientation", 1) == 1
+        return (upright and jpeg.Unread.of(image)) or self.decode.map(example)["image"].pixels
 
     def write(
         self,
@@ -73,14 +80,18 @@ class FusedCrops:
         uniform: Callable[[str, int], np.ndarray],
         out: Mapping[str, np.ndarray],
         places: Sequence[int],
+        reading: Callable[[int, Callable[[], Any]], Any],
     ) -> list[int]:
         """Writes the rows `places` of `out`, and returns those that it could write.
 
         `uniform(name, count)` gives the first numbers of each row's generator for that transform.
+        `reading(place, read)` calls `read`, which is the rest of that row's decoding.
         """
         images, (height, width), written = out["images"], self._crop.output_size, []
         region, stream, clip = (0, 0, height, width), width > _SMALL, self._crop.interpolation == "bicubic"
         for pixels, (rows, columns), at in zip(pictures, self._taps(pictures, uniform), places, strict=True):
+            if type(pixels) is jpeg.Unread and (pixels := reading(at, pixels.read)) is None:
+                continue
             try:
                 render(pixels, rows, columns, self._tone, images[at], region, stream=stream, clip=clip)
             except DataError:

@@ -4,6 +4,8 @@ The whole file is read and checked at once, so whether it fails never depends on
 ordinary JPEG is left to `codecs.decode`, whose verdict stands.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -15,7 +17,8 @@ from jaxinput.ops.jpeg.header import Header, read_header
 #: (top, left, bottom, right), without the last two.
 Box = tuple[int, int, int, int]
 
-_MIN_BYTES = 1 << 14  # In a smaller file, building the tables costs more than is saved.
+#: In a smaller file, building the tables costs more than is saved.
+MIN_BYTES = 1 << 14
 
 
 class Jpeg:
@@ -31,15 +34,14 @@ class Jpeg:
     @staticmethod
     def read(data: bytes) -> "Jpeg | None":
         """None unless it is a flawless ordinary JPEG."""
-        header = read_header(data) if codecs.jpeg_size(data, strict=True) else None
-        scan = None if header is None else read_scan(data, header)
-        return None if header is None or scan is None else Jpeg(header, scan)
+        unread = Unread.of(data)
+        return unread and unread.read()
 
     def region(self, top: int, left: int, bottom: int, right: int) -> np.ndarray:
         """An array of the whole picture's shape that is set inside this box, which may reach past the edges."""
         height, width, _ = self.shape
-        top, left = min(max(top, 0), height), min(max(left, 0), width) // pixels.RUN * pixels.RUN
-        bottom, right = min(max(bottom, top), height), min(max(right + -right % pixels.RUN, left), width)
+        top, left = min(max(top, 0), height), min(max(left, 0), width) // pixels.ALIGNMENT * pixels.ALIGNMENT
+        bottom, right = min(max(bottom, top), height), min(max(right + -right % pixels.ALIGNMENT, left), width)
         if self._made is None:
             out, box = np.empty(self.shape, self.dtype), (top, left, bottom, right)
             missing = [box]
@@ -57,9 +59,30 @@ class Jpeg:
         return np.array(self.region(0, 0, *self.shape[:2]), dtype, copy=copy)
 
 
+class Unread(NamedTuple):
+    """An ordinary JPEG of which only the header has been read."""
+
+    data: bytes
+    header: Header
+
+    @staticmethod
+    def of(data: bytes) -> "Unread | None":
+        header = read_header(data) if codecs.jpeg_size(data, strict=True) else None
+        return header and Unread(data, header)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.header.layout.height, self.header.layout.width, 3
+
+    def read(self) -> Jpeg | None:
+        """None unless it is flawless."""
+        scan = read_scan(self.data, self.header)
+        return scan and Jpeg(self.header, scan)
+
+
 def decode(data: bytes, *, orientation: int = 1) -> np.ndarray | Jpeg:
     """As `codecs.decode`, but most JPEGs come with their pixels yet to be made."""
-    jpeg = Jpeg.read(data) if len(data) >= _MIN_BYTES else None
+    jpeg = Jpeg.read(data) if len(data) >= MIN_BYTES else None
     if jpeg is None:
         return codecs.decode(data, orientation=orientation)
     return jpeg if orientation == 1 else codecs.upright(np.asarray(jpeg), orientation)

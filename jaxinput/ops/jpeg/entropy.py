@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxinput.ops import simd
 from jaxinput.ops.jit import inner_kernel, kernel
 from jaxinput.ops.jpeg import instructions, tables
 from jaxinput.ops.jpeg.header import Header
 from jaxinput.ops.jpeg.tables import BITS, i64, u64
 
-_PARTS = 8
+_PARTS = 7  # As many as stay in registers.
 _TURNS = 128  # Taken by each part before the stream's end is looked for.
 _SPARE_BYTES = 4 * _TURNS + 16  # More than those can read.
 _MAX_BYTES = 1 << 26
@@ -101,9 +102,10 @@ def _unstuff(file: np.ndarray, at: int, stream: np.ndarray, length: int) -> tupl
     while at + 1 < len(file):
         if at + 34 <= len(file):
             plain = instructions.copy_until_ff(file, at, stream, length)
-            at, length = at + plain, length + plain
-            if plain == 32:
+            if plain == 32:  # Apart from the other case, so that the next copy need not wait for this count.
+                at, length = at + 32, length + 32
                 continue
+            at, length = at + plain, length + plain
         stream[length] = file[at]
         if file[at] == 0xFF:
             if file[at + 1]:
@@ -184,6 +186,8 @@ def _follow(
 def _find_starts(tokens: np.ndarray, at: int, out: np.ndarray) -> int:
     """Lists which of 64 tokens begin a block, by eights so that the loop's end is foreseen. Gives their count."""
     left = instructions.zero_low_bytes(tokens, at)
+    for line in range(0, 64, 8):
+        simd.prefetch(tokens, at + 512 + line)
     count, listed = instructions.count_bits(left), 0
     while True:
         for n in range(8):
@@ -226,13 +230,16 @@ def _take_usual_turns(
     stream: np.ndarray, advances: np.ndarray, changes: np.ndarray, tokens: np.ndarray, turn: np.uint64, stop: np.uint64
 ) -> np.uint64:
     """Gives the turn at which it stopped: `stop`, or the first that begins with an unusual token."""
-    room, seen = u64(len(tokens) // _PARTS), u64(0)
+    room, seen, latest = u64(len(tokens) // _PARTS), u64(0), instructions.eight_variables()
+    for part in range(_PARTS):
+        latest[part] = tokens[u64(part) * room + turn]
     while turn < stop and seen < u64(_UNUSUAL):
         at = turn
-        for _ in range(_PARTS):
-            token = tokens[at] + u64(advances[tables.look_up(stream, tokens, at)[1]])
+        for part in range(_PARTS):
+            token = latest[part]
+            token += u64(advances[tables.look_up(stream, _position(token), token >> u64(_TABLE))[1]])
             token += changes[token & u64(_STATE)]
-            tokens[at + u64(1)], seen = token, seen | token
+            latest[part], tokens[at + u64(1)], seen = token, token, seen | token
             at += room
         turn += u64(1)
     return turn
@@ -246,7 +253,8 @@ def _read_one_symbol(
 
     Anything that is no symbol is passed over as a marker would be, and looks like the start of a block.
     """
-    token, (bits, entry) = tokens[at], tables.look_up(stream, tokens, at)
+    token = tokens[at]
+    bits, entry = tables.look_up(stream, _position(token), token >> u64(_TABLE))
     own = tables.one_symbol(entries, token >> u64(_TABLE + BITS), bits)
     following = token + _advance(entries[own])
     following += changes[following & u64(_STATE)]

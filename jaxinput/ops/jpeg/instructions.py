@@ -6,6 +6,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
 from jaxinput.ops.jpeg.header import STORED_AT
 from jaxinput.ops.vectors import Emitter, Vector, intrinsic, vector_type
@@ -46,6 +47,12 @@ def widen_upper_half(e: Emitter, words: int, at: Any, out: int, to: Any) -> None
     e.store(out, to, e.load(words, at, vector_type(8, 4), 4).widened(signed=True))
 
 
+@intrinsic(types.CPointer(types.uint64))
+def eight_variables(e: Emitter) -> Any:
+    """Words that are indexed like an array's, and become registers once the loops over them are unrolled."""
+    return cgutils.alloca_once(e.builder, _WORD, size=8)
+
+
 @intrinsic(types.int64)
 def count_bits(e: Emitter, word: Any) -> Any:
     return e.builder.ctpop(word)
@@ -63,8 +70,16 @@ def copy_until_ff(e: Emitter, source: int, at: Any, out: int, to: Any) -> Any:
 @intrinsic(types.uint64)
 def zero_low_bytes(e: Emitter, words: int, at: Any) -> Any:
     """A bit for each of 64 words, which is set if its lowest byte is 0."""
-    low = e.load(words, at, vector_type(64, 64)) & 255
-    return e.builder.bitcast(e.builder.icmp_unsigned("==", low.value, low.value.type(None)), _WORD)
+    halves = []
+    for half in range(2):
+        low = [(e.load(words, at, vector_type(64), 256 * half + 32 * n) & 255).seen_as(32) for n in range(8)]
+        for _ in range(2):
+            low = [a.packed(b, signed=True).seen_as(32) for a, b in zip(low[::2], low[1::2], strict=True)]
+        packed = low[0].seen_as(16).packed(low[1].seen_as(16), signed=False)
+        # Packing keeps to the halves of a vector, so each four words have ended up as two in either.
+        halves.append(packed.seen_as(16).picked([n // 2 + n % 2 * 8 for n in range(16)]).seen_as(8))
+    low_bytes = halves[0].picked(range(64), halves[1]).value
+    return e.builder.bitcast(e.builder.icmp_unsigned("==", low_bytes, low_bytes.type(None)), _WORD)
 
 
 @intrinsic(types.int64)

@@ -8,8 +8,9 @@ from jaxinput.ops.jpeg.entropy import Scan
 from jaxinput.ops.jpeg.header import Header
 from jaxinput.ops.jpeg.tables import u64
 
-#: Pixels are made in runs of this many, which start at its multiples.
-RUN = 32
+#: A region's columns begin and end at multiples of this.
+ALIGNMENT = 16
+_RUN = 32  # Pixels that get their colours at once.
 _MARGIN = 32  # Samples before a row's first, and at least as many after its last.
 _CHROMA_ROWS = 32  # The latest are kept, since a pixel may need the blocks above and below its own.
 # The rows of the working buffer.
@@ -17,14 +18,14 @@ _CB, _CR, _LUMA, _ROWS = 0, _CHROMA_ROWS, 2 * _CHROMA_ROWS, 2 * _CHROMA_ROWS + 8
 
 
 def draw(scan: Scan, header: Header, box: tuple[int, int, int, int], out: np.ndarray) -> None:
-    """Sets (top, left, bottom, right) of the uint8 [H, W, 3] `out`, whose columns must be whole runs."""
+    """Sets (top, left, bottom, right) of the uint8 [H, W, 3] `out`, whose columns must be aligned."""
     top, left, bottom, right = box
     height, width, *_ = layout = header.layout
     inside = 0 <= top <= bottom <= height and 0 <= left <= right <= width and out.shape == (height, width, 3)
-    if not inside or left % RUN or (right % RUN and right < width):
-        raise ValueError(f"The region {box} is not whole runs of a picture of {height} x {width}.")
-    stride = (width + 2 * _MARGIN + RUN) // 64 * 64 + 64 | 64  # An odd count of cache lines, which then share no set.
-    planes = np.empty(_ROWS * stride + 3 * RUN, np.uint8)
+    if not inside or left % ALIGNMENT or (right % ALIGNMENT and right < width):
+        raise ValueError(f"The region {box} is not aligned in a picture of {height} x {width}.")
+    stride = (width + 2 * _MARGIN + _RUN) // 64 * 64 + 64 | 64  # An odd count of cache lines, which then share no set.
+    planes = np.empty(_ROWS * stride + 3 * _RUN, np.uint8)
     if layout.mcu_blocks == 1:
         planes[: _LUMA * stride] = 128
     # As many rows of MCUs as a row of pixels may need, each with an MCU more for what is written or read past it.
@@ -71,16 +72,17 @@ def _draw(
             chroma_rows += 8
         luma = (_LUMA + (y & 7)) * stride + _MARGIN
         near, far = (near & _CHROMA_ROWS - 1) * stride + _MARGIN, (far & _CHROMA_ROWS - 1) * stride + _MARGIN
-        for x in range(left, right, RUN):
-            # The row's last run may be short. It is then made after the planes, and copied.
-            whole = x + RUN <= width
+        for x in range(left, right, _RUN):
+            # A short last run is moved back, or else made after the planes and copied.
+            x = right - _RUN if left <= right - _RUN < x and right % ALIGNMENT == 0 else x
+            whole = x + _RUN <= right
             target, to = (out, 3 * (y * width + x)) if whole else (planes, _ROWS * stride)
             if wide:
                 instructions.upsample_to_rgb(planes, luma + x, near + (x >> 1), far + (x >> 1), gap, down, target, to)
             else:
                 instructions.to_rgb(planes, luma + x, near + x, gap, target, to)
             if not whole:
-                for n in range(3 * (width - x)):
+                for n in range(3 * (right - x)):
                     out[np.uint64(3 * (y * width + x) + n)] = planes[np.uint64(to + n)]
 
 

@@ -100,16 +100,15 @@ def one_symbol(entries: np.ndarray, number: np.uint64, bits: np.uint64) -> np.ui
 
 
 @inner_kernel
-def look_up(stream: np.ndarray, tokens: np.ndarray, at: np.uint64) -> tuple[np.uint64, np.uint64]:
-    """The stream's 57 bits or more from a token's position, and the place of their entry."""
-    position = instructions.int_of(tokens, at, POSITION)
+def look_up(stream: np.ndarray, position: np.uint64, table: np.uint64) -> tuple[np.uint64, np.uint64]:
+    """The stream's next 57 bits or more, and the place of their entry."""
     bits = instructions.load_big_endian(stream, position >> u64(3)) << (position & u64(7))
-    return bits, instructions.short_of(tokens, at, TABLE) + (bits >> u64(64 - BITS))
+    return bits, table + (bits >> u64(64 - BITS))
 
 
 @inner_kernel
 def read(stream: np.ndarray, entries: np.ndarray, tokens: np.ndarray, at: Any) -> tuple[np.uint64, Any]:
     """The place of a token's entry, and its last value."""
-    bits, entry = look_up(stream, tokens, at)
+    bits, entry = look_up(stream, instructions.int_of(tokens, at, POSITION), instructions.short_of(tokens, at, TABLE))
     taken = bits >> instructions.byte_of(entries, entry, REST)
     return entry, np.int16(taken + instructions.short_of(entries, entry, BIAS))
