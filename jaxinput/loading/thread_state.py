@@ -110,7 +110,10 @@ class ThreadState:
             yield
         finally:
             if self._gate:
+                # A stall report must name the gate's holder, and not the reads that have ended behind it.
+                record, self.record = self.record, None
                 self._has_gate = self._gate.acquire()
+                self.since, self.record = time.monotonic(), record
 
 
 def _read(source: Any, record: int) -> Read:

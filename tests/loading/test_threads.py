@@ -10,6 +10,7 @@ import pytest
 from jaxinput.loading.thread_state import ThreadState
 from jaxinput.parallel import parallel_map
 from jaxinput.parallel.threads import ThreadPool
+from tests.loading.numbered import column, numbers
 
 
 def test_closing_a_pool_cancels_only_the_calls_that_have_not_begun():
@@ -54,6 +55,29 @@ def test_a_units_reads_begin_while_another_thread_has_the_gate():
     assert gate.acquire(blocking=False)
     readers.close()
     units.close()
+
+
+def test_a_stall_names_the_transform_that_holds_the_gate_and_not_the_threads_behind_it(caplog):
+    held, reports, reported = 41, [], threading.Event()
+
+    def slow(example):
+        assert example["x"] != held or reported.wait(60)
+        return example
+
+    def release(record):
+        if f"'slow' on record {held}," in record.getMessage():
+            reports.append(record.getMessage())
+            if len(reports) == 3:
+                reported.set()
+        return True
+
+    options = {"mode": "eval", "num_workers": 0, "num_threads": 1, "reads_in_flight": 32, "stall_seconds": 0.1}
+    caplog.handler.addFilter(release)
+    try:
+        assert column(numbers(128, [slow], **options)) == list(range(128))
+    finally:
+        caplog.handler.removeFilter(release)
+    assert "'read'" not in reports[2]
 
 
 @pytest.mark.skipif(sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER, reason="Linux's policies")
