@@ -131,9 +131,6 @@ class Builder:
     def variant(self, step: int) -> Variant:
         return Variant(self.plan.bucket(step), self.canvas(step))
 
-    def transforms_at(self, step: int) -> list[Transform]:
-        return self.transforms_of(self.variant(step))
-
     def transforms_of(self, variant: Variant) -> list[Transform]:
         return self._prepared[variant.canvas].transforms
 
