@@ -9,6 +9,7 @@ shares this machine's cores, which real storage does not.
 
 import collections
 import contextlib
+import functools
 import multiprocessing
 import os
 import re
@@ -37,6 +38,7 @@ SETTLING_SECONDS = 1.0
 WARM_UP_SECONDS = 4.0
 RANGE = re.compile(r"range: bytes=([0-9]+)-([0-9]+)", re.IGNORECASE)
 DESCRIPTION = "ETag: 1\r\nLast-Modified: Thu, 01 Jan 2026 00:00:00 GMT\r\n"
+unquoted = functools.cache(urllib.parse.unquote)
 
 
 class SlowBucket:
@@ -54,7 +56,7 @@ class SlowBucket:
     def answer(self, connection: socket.socket, request: str) -> None:
         method, target, _ = request.split(" ", 2)
         path, _, query = target.partition("?")
-        name, headers, text, first = urllib.parse.unquote(path).removeprefix(f"/{BUCKET}/"), DESCRIPTION, "", 0
+        name, headers, text, first = unquoted(path).removeprefix(f"/{BUCKET}/"), DESCRIPTION, "", 0
         file, size = self.files.get(name, (-1, 0))
         status = 200 if query or name in self.files else 404
         if query:

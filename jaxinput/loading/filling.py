@@ -21,8 +21,10 @@ MAX_ATTEMPTS = 32
 _OWN_BUCKET_ATTEMPTS = 4
 # Rows go through the stages together for about this much CPU time, which bounds the memory that their pixels take.
 _TOGETHER_SECONDS, _MOST_TOGETHER, _MOST_FUSED = 0.04, 16, 64
-# Earlier rows' time says nothing of a sudden large photograph, so this many encoded bytes end such a run too.
-_TOGETHER_BYTES = 4 << 20
+# Earlier rows' time says nothing of a sudden large photograph, so this many encoded bytes end such a run too. They
+# take a dozen times as much once decoded, which should stay in the processor's last cache.
+_TOGETHER_BYTES = 1_200_000
+_FUSED_BYTES = 4 << 20  # Most of these are decoded one by one.
 Job = tuple[int, Row]
 _Read = tuple[Job, int, Any]  # With its place in the buffers, and its record or error.
 
@@ -74,14 +76,15 @@ class Filling(NamedTuple):
     def _fill_alone(self, fused: FusedCrops | None, read: list[_Read], skipped: list[str]) -> None:
         """For rows that share no record."""
         if fused:
-            read = [left for run in _runs(read, _MOST_FUSED) for left in self._fused(fused, run)]
-        for run in _runs(read, _MOST_TOGETHER):
+            read = [left for run in _runs(read, _MOST_FUSED, _FUSED_BYTES) for left in self._fused(fused, run)]
+        for run in _runs(read, _MOST_TOGETHER, _TOGETHER_BYTES):
             jobs, places, examples = map(list, zip(*run, strict=True))
             self._fill_rows(jobs, places, self.pipeline.transformed(examples, jobs, self.thread), skipped)
 
     def _fill_rows(self, jobs: list[Job], places: list[int], results: list[Any], skipped: list[str]) -> None:
-        for (record, row), at, result in zip(jobs, places, results, strict=True):
-            self._fill_row(record, row, result, at, skipped)
+        """Empties `results` as it goes, so that a row's pixels take the memory of the last, which is in the cache."""
+        for (record, row), at in zip(jobs, places, strict=True):
+            self._fill_row(record, row, results.pop(0), at, skipped)
 
     def _fused(self, fused: FusedCrops, read: list[_Read]) -> list[_Read]:
         """Writes the rows that `fused` takes, and gives the others."""
@@ -145,13 +148,13 @@ def attempts_with(pipeline: Pipeline, record: int, row: Row) -> Iterator[Row]:
         yield from (attempt for attempt in attempts if _substitute(plan, attempt) == record)
 
 
-def _runs(read: list[_Read], most: int) -> Iterator[list[_Read]]:
+def _runs(read: list[_Read], most: int, most_bytes: int) -> Iterator[list[_Read]]:
     """The rows in runs that may be decoded together."""
     start = size = 0
     for stop, (_, _, example) in enumerate(read, 1):
         image = example.get("image") if type(example) is dict else None
         size += len(image) if type(image) is bytes else 0
-        if size >= _TOGETHER_BYTES or stop in (start + most, len(read)):
+        if size >= most_bytes or stop in (start + most, len(read)):
             yield read[start:stop]
             start, size = stop, 0
 

@@ -88,8 +88,8 @@ class Storage:
         start, files = threads.start_read.get(), {path for path, _, _ in ranges}
         if start is None or not all(map(is_remote, files)) or not all(size for _, _, size in ranges):
             return False
-        readers = {path: self._remote(path).read_range for path in files}
-        self._announced.reads = {each: start(readers[each[0]], *each) for each in ranges}
+        remotes = {path: self._remote(path) for path in files}
+        self._announced.reads = {each: start(remotes[each[0]].prepare_range(*each)) for each in ranges}
         return True
 
     def chunks(self, entry: Entry, size: int = _CHUNK_BYTES) -> Iterator[bytes]:

@@ -1,6 +1,7 @@
 """One gs:// or s3:// bucket, through obstore."""
 
 import fnmatch
+import functools
 import glob
 import pathlib
 import re
@@ -58,6 +59,21 @@ class Bucket:
         if start:
             self._plain.add(path)
         return data
+
+    def prepare_range(self, path: str, start: int, length: int) -> Callable[[], bytes | memoryview]:
+        """`read_range` for another thread, whose Python runs several times slower for being out of the cache."""
+        grant, client = self._clients.get(False, (None, None))
+        if path not in self._plain or not self._credentials.is_current(grant):
+            return functools.partial(self.read_range, path, start, length)
+        key = self._key(path)
+
+        def read() -> bytes | memoryview:
+            try:
+                return memoryview(client.get_range(key, start=start, length=length))
+            except Exception:  # Asking again either succeeds or says why not.
+                return self.read_range(path, start, length)
+
+        return read
 
     def stat(self, path: str) -> Entry:
         refusal = None

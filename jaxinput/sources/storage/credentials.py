@@ -49,6 +49,10 @@ class Credentials:
                 self._grant, self._renew_at = grant, _renewal_time(grant)
             return self._grant
 
+    def is_current(self, grant: Grant | None) -> bool:
+        """Whether `current` would give it. It never waits."""
+        return grant is not None and grant is self._grant and time.time() < self._renew_at
+
     def discard(self, grant: Grant) -> None:
         """Says that the server refused `grant`. Many threads that say so cause one look-up."""
         with self._lock:

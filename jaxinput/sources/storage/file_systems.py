@@ -1,5 +1,6 @@
 """Any URL that fsspec opens."""
 
+import functools
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -53,6 +54,9 @@ class FileSystem:
         data = self._call(path, lambda: self._system.cat_file(path))
         check_size(path, len(data), limit)
         return data
+
+    def prepare_range(self, path: str, start: int, length: int) -> Callable[[], bytes]:
+        return functools.partial(self.read_range, path, start, length)
 
     def read_range(self, path: str, start: int, length: int) -> bytes:
         def attempt() -> bytes:
