@@ -9,6 +9,7 @@ from PIL import Image
 from jaxinput import DataError, Loader, recipes
 from jaxinput.loading import seeds
 from jaxinput.loading.thread_state import ThreadState
+from jaxinput.ops import jpeg
 from jaxinput.transforms.fused_crops import FusedCrops
 from tests.promises import assert_same
 
@@ -85,10 +86,22 @@ def test_large_files_after_small_ones_are_not_decoded_together(settings, monkeyp
     thread.seconds_per_row = 1e-6
     monkeypatch.setattr(thread, "enter", stages.append)
     assert builder.fill(0, rows, schema.views(np.empty(schema.nbytes(8), np.uint8), 8), 0, thread).error is None
-    assert stages.count("decode") == 4
+    assert stages.count("decode") == (8 if settings else 4)
 
 
 def test_draws_for_many_positions_are_the_generators():
     positions = [*range(200), 2**61]
     expected = [seeds.generator(2**70, position, "crop \udc80é").random(22) for position in positions]
     np.testing.assert_array_equal(seeds.uniform(2**70, positions, "crop \udc80é", 22), expected)
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-500], lambda data: data[:-2] + b"stray\xff\xd9"])
+def test_a_jpeg_whose_scan_proves_flawed_gets_the_verdict_of_the_list(damage):
+    noise = np.random.default_rng(0).integers(0, 256, (220, 220, 3), np.uint8)
+    source = [{"image": image, "label": 1} for image in (encoded(noise, "JPEG"), damage(encoded(noise, "JPEG")))] * 2
+    assert jpeg.Unread.of(source[1]["image"]) and len(source[1]["image"]) >= jpeg.MIN_BYTES
+    recipe = recipes.Classification(image_size=32)
+    fused, listed = (Loader(source, recipe, global_batch_size=4, on_error="skip") for _ in range(2))
+    for pipeline in listed.builder._pipelines.values():
+        pipeline.fused = None
+    np.testing.assert_equal(*({k: np.asarray(v) for k, v in each.batch_at(0).items()} for each in (fused, listed)))
