@@ -149,7 +149,7 @@ class LabelAnchors(Pyramid, Labeller, Map):
 
 def assign(example: Example, boxes: np.ndarray, anchors: Anchors, matched: float, unmatched: float) -> Assignment:
     """Matches the example's `boxes`, given in the anchors' units."""
-    boxes, classes = boxes.astype(np.float32), np.asarray(require(example, "classes", "A labeller"), np.int32)
+    boxes, classes = boxes.astype(np.float32), np.array(require(example, "classes", "A labeller"), np.int32)
     if classes.shape != (len(boxes),):
         raise DataError(f"There are {len(boxes)} boxes, but `classes` is {list(classes.shape)}.")
     if unusable := box_ops.count_off_canvas(boxes_of(example), *image_of(example).size):

@@ -98,10 +98,10 @@ def test_draws_for_many_positions_are_the_generators():
 @pytest.mark.parametrize("damage", [lambda data: data[:-500], lambda data: data[:-2] + b"stray\xff\xd9"])
 def test_a_jpeg_whose_scan_proves_flawed_gets_the_verdict_of_the_list(damage):
     noise = np.random.default_rng(0).integers(0, 256, (220, 220, 3), np.uint8)
-    source = [{"image": image, "label": 1} for image in (encoded(noise, "JPEG"), damage(encoded(noise, "JPEG")))] * 2
+    source = [{"image": image, "label": 1} for image in (encoded(noise, "JPEG"), damage(encoded(noise, "JPEG")))] * 4
     assert jpeg.Unread.of(source[1]["image"]) and len(source[1]["image"]) >= jpeg.MIN_BYTES
     recipe = recipes.Classification(image_size=32)
-    fused, listed = (Loader(source, recipe, global_batch_size=4, on_error="skip") for _ in range(2))
+    fused, listed = (Loader(source, recipe, global_batch_size=8, on_error="skip") for _ in range(2))
     for pipeline in listed.builder._pipelines.values():
         pipeline.fused = None
     np.testing.assert_equal(*({k: np.asarray(v) for k, v in each.batch_at(0).items()} for each in (fused, listed)))

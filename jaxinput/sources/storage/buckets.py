@@ -63,7 +63,7 @@ class Bucket:
     def prepare_range(self, path: str, start: int, length: int) -> Callable[[], bytes | memoryview]:
         """`read_range` for another thread, whose Python runs several times slower for being out of the cache."""
         grant, client = self._clients.get(False, (None, None))
-        if path not in self._plain or not self._credentials.is_current(grant):
+        if client is None or path not in self._plain or not self._credentials.is_current(grant):
             return functools.partial(self.read_range, path, start, length)
         key = self._key(path)
 
