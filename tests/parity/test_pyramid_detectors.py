@@ -99,7 +99,7 @@ def test_efficientdet_labeller(recordings_in, subtests, place, count):
         with subtests.test(name):
             row = label(case, config)
             assert_targets(row, case)
-            assignment = row[f"cls_targets_{config['min_level']}"].assignment
+            assignment = row[f"cls_targets_{config['min_level']}"].coded.assignment
             assert_array_equal(assignment.owner[np.argsort(assignment.index)], case["pos_match"])
 
 
