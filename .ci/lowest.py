@@ -8,7 +8,7 @@ project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text
 extras = {name: each for name, each in project["optional-dependencies"].items() if "test" not in name}
 del extras["lint"]
 for requirement in sorted({*project["dependencies"], *(each for extra in extras.values() for each in extra)}):
-    if bound := re.fullmatch(r"([\w.-]+)(?:\[.*\])?>=([\w.]+)", requirement):
+    if bound := re.fullmatch(r"([\w.-]+)(?:\[.*\])?>=([\w.]+)(?:,<[\w.]+)?", requirement):
         print(f"{bound[1]}=={bound[2]}")
         if bound[1] == "botocore":  # The tests need boto3, and pip would try hundreds of releases for the match.
             print(f"boto3=={bound[2]}")
