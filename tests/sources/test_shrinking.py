@@ -205,8 +205,11 @@ def test_bad_input_is_refused_or_skipped(pair, tmp_path):
         convert([{"audio": np.zeros(9)}], tmp_path / "other", max_side=SIDE)
 
 
-def test_bench_suggests_it_only_where_it_pays(pair):
+def test_bench_suggests_it_only_where_it_pays(pair, monkeypatch):
     Image.new("RGB", (2048, 1024)).save(file := io.BytesIO(), "JPEG")
     loader = evaluated("efficientdet_d0", [{**pair[0][0], "image": file.getvalue()}] * 8)
-    assert "`jaxinput convert --max-side 512` would leave 6% of the pixels" in profile(loader, 0).advice
+    for bottleneck in ("decoding", "transfer"):  # Which of them it is would depend on the machine's timing.
+        monkeypatch.setitem(profile.__globals__, "diagnose", lambda *_, found=bottleneck: (found, ""))
+        suggested = "`jaxinput convert --max-side 512` would leave 6% of the pixels" in profile(loader, 0).advice
+        assert suggested == (bottleneck == "decoding")
     assert shrinking_advice(loader.source, 800) == shrinking_advice(pair[0], 64) == ""
