@@ -13,7 +13,7 @@ from numba import types
 from jaxinput.ops import simd
 from jaxinput.ops.jit import inner_kernel, kernel
 from jaxinput.ops.scanlines import Taps, checked_span, neighbours, send
-from jaxinput.ops.vectors import Emitter, Vector, intrinsic, vector_type
+from jaxinput.ops.vectors import Emitter, Vector, intrinsic, transposed, vector_type
 
 #: Values that are read, and pixels that are written, at once. A stored row must have as many values.
 RUN = 16
@@ -75,13 +75,6 @@ def _draw(
         send(lines[_ROWS, :], out[y, begin:end], nothing, stream)
 
 
-def _transposed(four: list[Vector]) -> list[Vector]:
-    """In each half, the 4 x 4 words."""
-    for _ in range(2):
-        four = [part for n in range(2) for part in four[n].interleaved(four[n + 2], 32)]
-    return four
-
-
 @intrinsic(types.void)
 def _blend_rows(e: Emitter, pixels: int, starts: int, at: Any, weights: int, out: int, to: Any) -> None:
     """Blends 16 values, from `at` on, of eight pairs of rows."""
@@ -89,7 +82,7 @@ def _blend_rows(e: Emitter, pixels: int, starts: int, at: Any, weights: int, out
     for tap in range(2):
         begins = (e.load(starts, _WORD(_ROWS * tap + n), _WORD).value for n in range(_ROWS))
         rows = [e.load(pixels, builder.add(begin, at), vector_type(32, 4)) for begin in begins]
-        words = _transposed([rows[n].picked(range(8), rows[n + 4]) for n in range(4)])
+        words = transposed([rows[n].picked(range(8), rows[n + 4]) for n in range(4)])
         terms.append((words, e.load(weights, _WORD(_ROWS * tap), _FLOATS).value))
     for n in range(RUN):
         upper, lower = (
@@ -118,7 +111,7 @@ def _blend_columns(e: Emitter, blended: int, offsets: int, shares: int, x: Any, 
 
     each = values()
     for third in range(3):
-        for row, halves in enumerate(_transposed([word() for _ in range(4)])):
+        for row, halves in enumerate(transposed([word() for _ in range(4)])):
             for half in range(2):
                 to = builder.add(builder.mul(x, _WORD(3)), builder.mul(stride, _WORD(row + 4 * half)))
                 e.store(out, to, halves.picked(range(16 * half, 16 * half + 16)), 16 * third)

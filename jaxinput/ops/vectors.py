@@ -186,3 +186,11 @@ class Vector:
 
     def _new(self, value: Any) -> "Vector":
         return Vector(self.emitter, value)
+
+
+def transposed(rows: list[Vector]) -> list[Vector]:
+    """Each half of N vectors as an N x N matrix, transposed. N is 2, 4 or 8."""
+    half, bits = len(rows) // 2, 128 // len(rows)
+    for _ in range(half.bit_length()):
+        rows = [part for n in range(half) for part in rows[n].interleaved(rows[n + half], bits)]
+    return rows

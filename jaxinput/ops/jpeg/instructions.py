@@ -9,7 +9,7 @@ from numba import types
 from numba.core import cgutils
 
 from jaxinput.ops.jpeg.header import STORED_AT
-from jaxinput.ops.vectors import Emitter, Vector, intrinsic, vector_type
+from jaxinput.ops.vectors import Emitter, Vector, intrinsic, transposed, vector_type
 
 _WORD = ir.IntType(64)
 _BYTES, _SHORTS, _ROW = vector_type(8), vector_type(16), vector_type(16, 8)
@@ -119,7 +119,7 @@ def inverse_dct(
     rest = functools.reduce(operator.or_, stored[1:]).seen_as(64)
     rest, wrapped = rest | rest.picked([1, 0, 3, 2]), (rows[0] << 2 >> 2).seen_as(64)
     rows[0] = rest.where_zero(wrapped, rows[0].seen_as(64)).seen_as(16)
-    columns = _transform(_transposed(_transform(rows, 11)), 18)
+    columns = _transform(transposed(_transform(rows, 11)), 18)
 
     pairs = [(columns[n].packed(columns[n + 4], signed=True) + -128) for n in range(4)]
     (a, c), (b, d) = pairs[0].interleaved(pairs[1]), pairs[2].interleaved(pairs[3])
@@ -160,12 +160,6 @@ def _transform(x: list[Vector], shift: int) -> list[Vector]:
         )
         parts.append([even[n] + odd[n] for n in range(4)] + [even[n] - odd[n] for n in (3, 2, 1, 0)])
     return [(lower >> shift).packed(upper >> shift, signed=True) for lower, upper in zip(*parts, strict=True)]
-
-
-def _transposed(rows: list[Vector]) -> list[Vector]:
-    for _ in range(3):
-        rows = [part for n in range(4) for part in rows[n].interleaved(rows[n + 4])]
-    return rows
 
 
 @intrinsic(types.void)
