@@ -7,6 +7,7 @@ only, so a kernel calls code of another file only if that is in `_SHARED`.
 
 import contextlib
 import functools
+import gc
 import hashlib
 import importlib
 import logging
@@ -63,13 +64,25 @@ def _warn_of_no_cache() -> None:
 
 
 def _compile(function: F, **options: Any) -> F:
-    dispatcher: Any = numba.njit(function, **_OPTIONS, **options)
+    dispatcher = _without_literals(numba.njit(function, **_OPTIONS, **options))
     try:
         dispatcher._cache = _Cache(function)  # As `cache=True` does, which takes no other class.
     except RuntimeError:  # Neither the install nor the user's cache folder can be written.
         _warn_of_no_cache()
+    dispatcher.compile = functools.partial(_without_collecting, dispatcher.compile)
     _kernels.append(dispatcher)
     return cast(F, dispatcher)
+
+
+def _without_collecting(compile_for: Callable[[Any], Any], signature: Any) -> Any:
+    """The compiler's many short-lived objects would have Python search all of JAX's for cycles, again and again."""
+    if not gc.isenabled():
+        return compile_for(signature)
+    gc.disable()
+    try:
+        return compile_for(signature)
+    finally:
+        gc.enable()
 
 
 def kernel(function: F) -> F:
@@ -88,7 +101,14 @@ def inner_kernel(function: F) -> F:
     Only kernels can call it, and it is cached within them.
     """
     options = {**_OPTIONS, "_nrt": False, "no_cpython_wrapper": True}
-    return cast(F, numba.njit(function, **options))
+    return cast(F, _without_literals(numba.njit(function, **options)))
+
+
+def _without_literals(dispatcher: Any) -> Any:
+    """Numba would compile it once more for each constant that a kernel passes, even a counter's first value."""
+    resolve = dispatcher.get_call_template
+    dispatcher.get_call_template = lambda args, kws: resolve(tuple(map(numba.types.unliteral, args)), kws)
+    return dispatcher
 
 
 def compiled() -> list[tuple[str, str, bytes]]:

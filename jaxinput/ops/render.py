@@ -89,7 +89,7 @@ def _render(
     # Two rows take turns: one is being made while the other is being sent.
     length = (3 * width + SPARE + 15) // 16 * 16
     lines = np.empty((2, length), np.float32)
-    finished = lines.view(np.uint8) if kind == FLOAT32 else np.empty((2, length * itemsize), np.uint8)
+    finished = simd.seen_as(lines, np.uint8) if kind == FLOAT32 else np.empty((2, length * itemsize), np.uint8)
     count, taps = columns[0].shape
     margin = 0 if taps == 2 else 3 * taps  # Where a long filter's taps past the edges fall. They have no weight.
     blended = np.zeros(last - first + 2 * margin + SPARE, np.float32)
@@ -149,14 +149,13 @@ def _draw(
     blended = with_margin[margin:]
     scale = (tone[0, 0], tone[0, 1], tone[0, 2], tone[0, 2])
     bias = (tone[1, 0], tone[1, 1], tone[1, 2], tone[1, 2])
-    nothing: Any = np.int64(0)  # Numba would compile `send` anew for a literal.
     for turn in range(2):
         for x in range(lines.shape[1] // 3):
             for c in range(3):
                 lines[turn, 3 * x + c] = tone[2, c]
         convert(lines[turn, :], finished[turn, :], kind)
     for y in range(len(index), len(out)):
-        send(finished[0, :], out[y, begin:end], nothing, stream)
+        send(finished[0, :], out[y, begin:end], 0, stream)
 
     stride = 3 * CHUNK * (last - first) // (3 * count) + 1  # The stored values that one chunk takes.
     for y in range(len(index)):
@@ -193,7 +192,7 @@ def _draw(
             for c in range(3):
                 padding[3 * x + c] = tone[2, c]
         convert(line[: 3 * count], made, kind)
-    send(finished[(len(index) - 1) % 2, :], out[len(index) - 1, begin:end], nothing, stream)
+    send(finished[(len(index) - 1) % 2, :], out[len(index) - 1, begin:end], 0, stream)
 
 
 @inner_kernel

@@ -54,7 +54,6 @@ def _draw(
 ) -> None:
     (first, last), (index, weight), (offsets, shares), (begin, shown, end) = read, rows, columns, written
     starts, weights, blended, lines = buffers
-    nothing: Any = np.int64(0)  # Numba would compile `send` anew for a literal.
     for y in range(0, len(index), _ROWS):
         for n in range(4 * _ROWS):  # The rows above and below each of these eight, and then of the next.
             row, tap = min(y + n % _ROWS + n // (2 * _ROWS) * _ROWS, len(index) - 1), n // _ROWS % 2
@@ -70,9 +69,9 @@ def _draw(
             _blend_columns(blended, offsets, shares, x, lines, lines.shape[1])
         for n in range(min(_ROWS, len(index) - y)):
             lines[n, shown - begin : 3 * len(offsets)] = 0
-            send(lines[n, :], out[y + n, begin:end], nothing, stream)
+            send(lines[n, :], out[y + n, begin:end], 0, stream)
     for y in range(len(index), len(out)):
-        send(lines[_ROWS, :], out[y, begin:end], nothing, stream)
+        send(lines[_ROWS, :], out[y, begin:end], 0, stream)
 
 
 @intrinsic(types.void)

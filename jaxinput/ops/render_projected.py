@@ -46,7 +46,7 @@ def _project(
 ) -> None:
     length, padded = (3 * width + SPARE + 15) // 16 * 16, width + -width % CHUNK
     lines = np.empty((3, length), np.float32)  # Two take turns, and the third holds the fill.
-    finished = lines.view(np.uint8) if kind == FLOAT32 else np.empty((2, 4 * length), np.uint8)
+    finished = simd.seen_as(lines, np.uint8) if kind == FLOAT32 else np.empty((2, 4 * length), np.uint8)
     for x in range(3 * width):
         lines[2, x] = fill[x % 3] * tone[0, x % 3] + tone[1, x % 3]
     places = np.empty(padded, np.uint32), np.empty(padded, np.uint32), np.empty(padded, np.uint32)

@@ -77,7 +77,7 @@ def convert(line: np.ndarray, out: np.ndarray, kind: int) -> None:
     """Rounds float32 values into the bytes `out`, ties to even. Float32 itself needs no pass."""
     u32 = np.uint32
     if kind == PLAIN_UINT8:
-        bits = line.view(u32)
+        bits = simd.seen_as(line, u32)
         for x in range(len(line)):
             out[x] = bits[x]
     elif kind == _UINT8:
@@ -85,11 +85,11 @@ def convert(line: np.ndarray, out: np.ndarray, kind: int) -> None:
             value = line[x] if line[x] > 0 else np.float32(0)
             out[x] = np.int32(np.rint(value if value < 255 else np.float32(255)))
     elif kind == _BFLOAT16:
-        bits, halves = line.view(u32), out.view(np.uint16)
+        bits, halves = simd.seen_as(line, u32), simd.seen_as(out, np.uint16)
         for x in range(len(line)):
             halves[x] = u32(bits[x] + u32(0x7FFF) + (u32(bits[x] >> u32(16)) & u32(1))) >> u32(16)
     elif kind == _FLOAT16:
-        bits, halves = line.view(u32), out.view(np.uint16)
+        bits, halves = simd.seen_as(line, u32), simd.seen_as(out, np.uint16)
         for x in range(len(line)):
             size = u32(bits[x] & u32(0x7FFFFFFF))
             # Rebias the exponent by 112 and round 13 bits away; below 2**-14, count steps of 2**-24 instead.

@@ -5,7 +5,8 @@ from typing import Any
 
 from llvmlite import ir
 from numba import extending, types
-from numba.core import cgutils
+from numba.core import cgutils, imputils
+from numba.np import arrayobj
 
 intrinsic: Any = extending.intrinsic  # Its first parameter is Numba's, and callers leave it out.
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
@@ -180,6 +181,23 @@ def blend_two(_: Any, pixels: Any, at: Any, weights: Any, out: Any, x: Any, scal
         builder.store(value, target, align=1)
 
     return types.void(pixels, at, weights, out, types.intp, _QUAD, _QUAD), emit
+
+
+@intrinsic
+def seen_as(_: Any, array: Any, dtype: Any) -> Any:
+    """`array.view(dtype)` for a contiguous array. Numba's own takes long to compile."""
+    result = array.copy(dtype=dtype.instance_type)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        old, new = context.make_array(array)(context, builder, args[0]), context.make_array(result)(context, builder)
+        size = old.itemsize.type(result.dtype.bitwidth // 8)
+        (*shape, last), (*strides, _) = (cgutils.unpack_tuple(builder, each) for each in (old.shape, old.strides))
+        shape.append(builder.udiv(builder.mul(last, old.itemsize), size))
+        data = builder.bitcast(old.data, new.data.type)
+        arrayobj.populate_array(new, data, shape, [*strides, size], size, old.meminfo)
+        return imputils.impl_ret_borrowed(context, builder, result, new._getvalue())
+
+    return (result(array, dtype), emit) if array.layout == "C" else None
 
 
 @intrinsic

@@ -14,16 +14,15 @@ from jaxinput.ops import simd
 from jaxinput.ops.jit import inner_kernel, kernel
 from jaxinput.ops.jpeg import instructions, tables
 from jaxinput.ops.jpeg.header import Header
-from jaxinput.ops.jpeg.tables import BITS, i64, u64
+from jaxinput.ops.jpeg.tables import BITS, NUMBER, POSITION, TABLE, i64, u64
 
 _PARTS = 7  # As many as stay in registers.
 _TURNS = 128  # Taken by each part before the stream's end is looked for.
 _SPARE_BYTES = 4 * _TURNS + 16  # More than those can read.
-_MAX_BYTES = 1 << 26
-_NUMBER, _POSITION, _TABLE = (8 * field for field in (tables.NUMBER, tables.POSITION, tables.TABLE))  # As bits.
-_STATE = (1 << _POSITION) - 1  # The bits of a token that say where in an MCU it is.
+_MAX_BYTES = 1 << 25
+_STATE = (1 << POSITION) - 1  # The bits of a token that say where in an MCU it is.
 _UNUSUAL = 1 << 63  # Marks the token after a long code, a block that the first of two symbols fills, or a flaw.
-_FLAWED = 7 << _NUMBER  # The state of no block.
+_FLAWED = 7 << NUMBER  # The state of no block.
 
 
 class Scan(NamedTuple):
@@ -58,13 +57,13 @@ def read_scan(data: bytes, header: Header) -> Scan | None:
 @functools.cache
 def _changes(luma_blocks: int, mcu_blocks: int) -> np.ndarray:
     """For each state that a step leads to, what to add to the token so that it has the next block and table."""
-    changes = np.full(8 << _NUMBER, -_UNUSUAL, np.int64)
+    changes = np.full(8 << NUMBER, -_UNUSUAL, np.int64)
     for number in range(mcu_blocks):
-        state, following = number << _NUMBER, (number + 1) % mcu_blocks
+        state, following = number << NUMBER, (number + 1) % mcu_blocks
         table_change = 2 * (following >= luma_blocks) - 2 * (number >= luma_blocks) - 1
-        changes[state + 1], changes[state + 2 : state + 64] = 1 << BITS + _TABLE, 0
+        changes[state + 1], changes[state + 2 : state + 64] = 1 << BITS + TABLE, 0
         for end in (64, *range(tables.END_OF_BLOCK + 1, tables.END_OF_BLOCK + 64)):
-            changes[state + end] = (table_change << BITS + _TABLE) + (following << _NUMBER) - state - end
+            changes[state + end] = (table_change << BITS + TABLE) + (following << NUMBER) - state - end
     return changes.view(u64)
 
 
@@ -81,7 +80,7 @@ def _read(
     for number in range(4):
         if not tables.build(file, huffman[number], number, entries):
             return False
-    advances = np.empty(4 << BITS, np.uint32)  # What each entry adds to a token.
+    advances = np.empty(4 << BITS, np.uint16)  # What each entry adds to a token, which is small for the cache.
     for n in range(len(advances)):
         advances[n] = _advance(entries[n])
     markers, length = np.empty(-(-(len(spans) // 2) // counts[0]), np.int64), 0
@@ -117,7 +116,7 @@ def _unstuff(file: np.ndarray, at: int, stream: np.ndarray, length: int) -> tupl
 
 @inner_kernel
 def _advance(entry: np.uint64) -> np.uint64:
-    return u64(64) - (entry & u64(255)) << u64(_POSITION) | entry >> u64(8 * tables.STEP) & u64(255)
+    return u64(64) - (entry & u64(255)) << u64(POSITION) | entry >> u64(8 * tables.STEP) & u64(255)
 
 
 @inner_kernel
@@ -133,7 +132,7 @@ def _follow(
     (stream, entries, tokens, spans, levels), (interval, luma_blocks, mcu_blocks) = scan, counts
     room, end, mcus = len(tokens) // _PARTS, markers[-1], len(spans) // 2
     for part in range(_PARTS):
-        tokens[part * room] = end * part // _PARTS << _POSITION + 3
+        tokens[part * room] = end * part // _PARTS << POSITION + 3
     part = searched = made = taken = found = mcu = passed = luma = blue = red = 0
     ahead, due = room, min(interval, mcus)  # In the next part, a token that is not yet passed; the next marker's MCU.
     while True:
@@ -237,7 +236,7 @@ def _take_usual_turns(
         at = turn
         for part in range(_PARTS):
             token = latest[part]
-            token += u64(advances[tables.look_up(stream, _position(token), token >> u64(_TABLE))[1]])
+            token += u64(advances[tables.look_up(stream, _position(token), token >> u64(TABLE))[1]])
             token += changes[token & u64(_STATE)]
             latest[part], tokens[at + u64(1)], seen = token, token, seen | token
             at += room
@@ -254,17 +253,17 @@ def _read_one_symbol(
     Anything that is no symbol is passed over as a marker would be, and looks like the start of a block.
     """
     token = tokens[at]
-    bits, entry = tables.look_up(stream, _position(token), token >> u64(_TABLE))
-    own = tables.one_symbol(entries, token >> u64(_TABLE + BITS), bits)
+    bits, entry = tables.look_up(stream, _position(token), token >> u64(TABLE))
+    own = tables.one_symbol(entries, token >> u64(TABLE + BITS), bits)
     following = token + _advance(entries[own])
     following += changes[following & u64(_STATE)]
     if following >= u64(_UNUSUAL):
-        own, following = u64(tables.NO_SYMBOL), (_position(token) + u64(23) & ~u64(7)) << u64(_POSITION)
+        own, following = u64(tables.NO_SYMBOL), (_position(token) + u64(23) & ~u64(7)) << u64(POSITION)
         if token & u64(_STATE):
             token = token & ~u64(_STATE) | u64(_FLAWED)
-    tokens[at], tokens[at + u64(1)] = token + (own - entry << u64(_TABLE)), following
+    tokens[at], tokens[at + u64(1)] = token + (own - entry << u64(TABLE)), following
 
 
 @inner_kernel
 def _position(token: np.uint64) -> np.uint64:
-    return u64(np.uint32(token >> u64(_POSITION)))
+    return u64(np.uint32(token >> u64(POSITION)))

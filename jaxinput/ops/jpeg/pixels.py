@@ -101,7 +101,7 @@ def _coefficients(scan: tuple[np.ndarray, ...], first: int, stop: int, mcu_block
         for at in range(u64(begin), u64(spans[u64(2 * mcu - 1)])):
             entry, value = tables.read(stream, entries, tokens, at)
             instructions.widen_upper_half(entries, entry, out, block + count)
-            count = instructions.byte_of(tokens, at + u64(1), tables.COUNT)
+            count = instructions.byte_of(tokens, at + u64(1), tables.COUNT // 8)
             block += count - u64(1) & u64(64)  # A new block's count is 0, and its last value the one before it.
             out[block + count - u64(1)] = value
     for n in range((stop - first) * mcu_blocks):

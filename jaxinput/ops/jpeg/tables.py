@@ -10,10 +10,10 @@ from jaxinput.ops.jpeg import instructions
 u64: Any = np.uint64  # Numba adds a check for negative indices to each look-up by a signed one.
 i64: Any = np.int64
 
-# A token is the decoder's state before a look-up. Its 64 bits hold these, from these bytes on:
-COUNT, NUMBER = 0, 1  # How many coefficients the block has so far, and its number in the MCU.
-POSITION = 2  # Four bytes: the bit of the stream.
-TABLE = 6  # Two bytes: where its table begins.
+# A token is the decoder's state before a look-up. Its 64 bits hold these, from these bits on:
+COUNT, NUMBER = 0, 8  # How many coefficients the block has so far, and its number in the MCU.
+POSITION = 11  # The bit of the stream, in 29 bits.
+TABLE = 48  # Where its table begins.
 
 BITS = 11  # Of a table's index. Wider tables would not stay in the first-level cache.
 # An entry describes one symbol or two, in these bytes:
@@ -109,6 +109,7 @@ def look_up(stream: np.ndarray, position: np.uint64, table: np.uint64) -> tuple[
 @inner_kernel
 def read(stream: np.ndarray, entries: np.ndarray, tokens: np.ndarray, at: Any) -> tuple[np.uint64, Any]:
     """The place of a token's entry, and its last value."""
-    bits, entry = look_up(stream, instructions.int_of(tokens, at, POSITION), instructions.short_of(tokens, at, TABLE))
+    position = instructions.int_of(tokens, at, POSITION // 8) >> u64(POSITION % 8)
+    bits, entry = look_up(stream, position, instructions.short_of(tokens, at, TABLE // 8))
     taken = bits >> instructions.byte_of(entries, entry, REST)
     return entry, np.int16(taken + instructions.short_of(entries, entry, BIAS))
