@@ -122,7 +122,10 @@ def select_instances(example: Example, rows: np.ndarray) -> Example:
         value = example[key]
         if len(value) != len(example["boxes"]):
             raise DataError(f"There are {len(example['boxes'])} boxes, but {key!r} has {len(value)} entries.")
-        selected[key] = [value[row] for row in rows.tolist()] if isinstance(value, list | tuple) else value[rows]
+        if type(value) is np.ndarray:
+            selected[key] = value.take(rows, 0)
+        else:
+            selected[key] = [value[row] for row in rows.tolist()] if isinstance(value, (list, tuple)) else value[rows]
     return selected
 
 

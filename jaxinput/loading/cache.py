@@ -33,8 +33,8 @@ from jaxinput.transforms.user import is_users
 # The file: the bytes used, those to leave free, an offset per record (0 if absent), and then the entries.
 _USED, _LEFT_FREE, _OFFSETS = range(3)
 _CHECK_BYTES = 4 << 20  # The machine's memory is looked at whenever the cache has grown by this much.
-# An entry is this header, a pickle and pixels.
-_HEADER = struct.Struct("<3q")  # The pickle's length, and the image's height and width or zeros.
+# An entry is this header, a pickle, and the bytes of the example's arrays, which are slow to unpickle.
+_HEADER = struct.Struct("<q")  # The pickle's length.
 _LOCK = threading.Lock()  # File locks keep processes apart, but not threads.
 
 
@@ -61,13 +61,17 @@ class Cache:
         at = int(self._table[_OFFSETS + index])
         if not at:
             return self._store(index, self._read(index))
-        length, height, width = _HEADER.unpack_from(self._memory, at)
-        at += _HEADER.size
-        example = pickle.loads(self._memory[at : at + length])
-        if height:
-            pixels = np.ndarray((height, width, 3), np.uint8, self._memory, at + length)
-            pixels.flags.writeable = False
-            example["image"] = pixels
+        memory, start = self._memory, at + _HEADER.size
+        at = start + _HEADER.unpack_from(memory, at)[0]
+        example, forms = pickle.loads(memory[start:at])
+        for key, shape, dtype in forms:
+            array = np.ndarray(shape, dtype, memory, at)
+            at += array.nbytes
+            if key == "image" and dtype == "|u1" and shape[2:] == (3,):
+                array.setflags(write=False)
+                example[key] = array
+            else:
+                example[key] = array.copy()
         return example
 
     def announce(self, indices: Sequence[int]) -> bool:
@@ -85,16 +89,13 @@ class Cache:
         return example
 
     def _store(self, index: int, example: Example) -> Example:
-        image = example.get("image")
-        has_pixels = (
-            isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.shape[2:] == (3,) and image.size
-        )
-        pixels = np.ascontiguousarray(image) if has_pixels else np.empty((0, 0, 3), np.uint8)
+        arrays = {key: each for key, each in example.items() if type(each) is np.ndarray and each.dtype.kind in "biuf"}
+        forms = [(key, array.shape, array.dtype.str) for key, array in arrays.items()]
         try:
-            rest = pickle.dumps({**example, "image": None} if has_pixels else example, pickle.HIGHEST_PROTOCOL)
+            rest = pickle.dumps((example | dict.fromkeys(arrays), forms), pickle.HIGHEST_PROTOCOL)
         except (pickle.PicklingError, TypeError, AttributeError):
             return example  # It is read again each time.
-        size = _HEADER.size + len(rest) + pixels.nbytes
+        size = _HEADER.size + len(rest) + sum(array.nbytes for array in arrays.values())
         with self._locked():
             at = self._table_bytes + int(self._table[_USED])
             if self._table[_OFFSETS + index] or not self._has_room(at + size):
@@ -102,7 +103,7 @@ class Cache:
             self._table[_USED] += size
         # An entry is published only once it is whole, so a worker killed here loses nothing but the space.
         with contextlib.suppress(OSError):
-            parts: list[Any] = [_HEADER.pack(len(rest), *pixels.shape[:2]), rest, pixels.reshape(-1).data]
+            parts: list[Any] = [_HEADER.pack(len(rest)), rest, *(array.ravel().data for array in arrays.values())]
             if os.pwritev(self.file.descriptor, parts, at) == size:
                 with self._locked():
                     self._table[_OFFSETS + index] = at

@@ -54,7 +54,7 @@ class Deferred:  # No ABC, whose `isinstance` is slow, and is asked a dozen time
 
     def _changed(self, **changes: Any) -> Self:
         changed = object.__new__(type(self))
-        changed.__dict__ = {**self.__dict__, **changes}
+        changed.__dict__ = self.__dict__ | changes
         return changed
 
 
@@ -72,18 +72,20 @@ class Padded(Deferred):
 
     def __init__(self, values: np.ndarray | Deferred, length: int, fill: Any) -> None:
         self.values, self.fill = values, fill
-        self.shape, self.dtype = (length, *values.shape[1:]), values.dtype
+        self.shape, self.dtype = (length,) + values.shape[1:], values.dtype  # noqa: RUF005
 
     def write(self, out: np.ndarray) -> None:
-        values, count = self.values, len(self.values)
+        values, count, fill = self.values, len(self.values), self.fill
         if type(values) is np.ndarray or not isinstance(values, Deferred):
             out[:count] = values
         else:
             values.astype(self.dtype).write(out[:count])
-        if out.nbytes > _LARGE and np.ndim(self.fill) == 0:
-            _scatter(out[count:].reshape(-1).view(np.uint8), _pattern(self.fill, self.dtype), _NO_ROWS, _NO_VALUES, 0)
+        if out.nbytes > _LARGE and np.ndim(fill) == 0:
+            _scatter(out[count:].reshape(-1).view(np.uint8), _pattern(fill, self.dtype), _NO_ROWS, _NO_VALUES, 0)
+        elif type(fill) is tuple and out.nbytes <= _LARGE:  # Broadcasting a short row is slow.
+            out[count:] = _filled(out.shape, fill, out.dtype)[count:]
         else:
-            out[count:] = self.fill
+            out[count:] = fill
 
 
 class Scatter(Deferred):
@@ -113,6 +115,9 @@ def scatter(out: np.ndarray, fill: float, index: np.ndarray, values: np.ndarray,
 _LARGE = 1 << 20  # Bytes that take long enough to fill for another thread to gain from the GIL.
 _BYTE = np.dtype(np.uint8)
 _NO_ROWS, _NO_VALUES = np.zeros(0, np.int32), np.zeros((0, 1), np.uint8)
+
+
+_filled = functools.lru_cache(maxsize=16)(np.full)
 
 
 @functools.lru_cache(maxsize=64)

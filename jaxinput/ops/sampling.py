@@ -147,7 +147,7 @@ def _taps(
     radius = 2 * spread if method == _BICUBIC else spread
     width = int(np.ceil(2 * radius))
     index = np.empty((shown[2], width), np.uint32)
-    weight = np.zeros((shown[2], width), np.float32)
+    weight = np.empty((shown[2], width), np.float32)
     for n in range(shown[2]):
         d = np.float32(shown[0] + n * shown[1])
         p: Any = np.float64(origin + d * ratio if method in (_LEGACY, _CORNERS) else (d + half) * ratio - half)
@@ -163,7 +163,7 @@ def _taps(
             weight[n, 0], weight[n, 1] = 1 - (p - first), p - first
         else:
             for k in range(width):
-                index[n, k] = stored + step * min(max(first + k, 0), last)
+                index[n, k], weight[n, k] = stored + step * min(max(first + k, 0), last), 0
             total = 0.0
             for k in range(max(-first, 0), min(width, last + 1 - first)):
                 away = abs(first + k - p) / spread

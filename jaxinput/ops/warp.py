@@ -142,7 +142,7 @@ def move_boxes(warp: Warp, boxes: np.ndarray) -> parts.Moved:
     for part in warp.parts:
         boxes, kept = part.boxes(boxes)
         if kept is not None and len(kept) < len(boxes):
-            boxes, rows = boxes[kept], kept if rows is None else rows[kept]
+            boxes, rows = boxes.take(kept, 0), kept if rows is None else rows[kept]
     return boxes, rows
 
 

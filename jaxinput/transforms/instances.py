@@ -15,7 +15,7 @@ from jaxinput.settings import Count
 from jaxinput.transforms.access import image_of, kind_of
 from jaxinput.transforms.base import Map
 
-_GROUND_TRUTH_PADDING = np.array([-1, -1, -1, -1, 0, -1, -1], np.float32)
+_GROUND_TRUTH_PADDING = (-1, -1, -1, -1, 0, -1, -1)
 _INT32 = np.dtype(np.int32)
 _TINY_SIDE, _UNIT = 4, 1.05  # Fractions reach a little past 1 in many datasets.
 
@@ -104,8 +104,7 @@ class GroundTruth(Map):
     def map(self, example: Example) -> Example:
         boxes = require(example, "boxes", "GroundTruth")
         table = np.empty((len(boxes), 7), np.float32)
-        table[:, :4] = boxes
-        table[:, :4] *= example.get("image_scales", 1)
+        table[:, :4] = np.asarray(boxes, np.float32) * example.get("image_scales", 1)
         for column, key in enumerate(("is_crowd", "areas", "classes"), 4):
             values = require(example, key, "GroundTruth")
             if len(values) != len(boxes):
@@ -157,7 +156,7 @@ class PadInstances(Map):
         return padded
 
     def padding(self, key: str) -> Any:
-        return {"groundtruth_data": _GROUND_TRUTH_PADDING, "boxes": self.fill, "classes": self.fill}.get(key)
+        return {"groundtruth_data": np.array(_GROUND_TRUTH_PADDING, np.float32), "boxes": self.fill, "classes": self.fill}.get(key)
 
 
 def _typed(example: Example, key: str, dtype: Any) -> np.ndarray:

@@ -75,18 +75,21 @@ def build(file: np.ndarray, at: int, number: int, entries: np.ndarray) -> bool:
     entries[NO_SYMBOL] = _UNKNOWN_ENTRY
     for index in range(filled, 1 << BITS):
         singles[u64(index)] = _UNKNOWN_ENTRY
-    for index in range(is_ac << BITS):
+    index = 0
+    while index < is_ac << BITS:  # By runs of entries that begin with the same symbol and value.
         first = i64(singles[u64(index)]) & 0xFFFFFFFF
         length, step = 64 - (first & 255), first >> 8 * STEP & 255
-        second = i64(singles[u64(index << length & (1 << BITS) - 1)])
-        more, further = 64 - (second & 255), second >> 8 * STEP & 255
-        if step <= 4 and further != UNKNOWN and length + (second >> 8 * FIRST) <= BITS:
-            taken = index >> BITS - length
-            value, bias = i64(np.int16(taken + (first >> 8 * BIAS))), (second >> 8 * BIAS) - (taken << more) & 0xFFFF
-            if -128 <= value < 128:
-                first = 64 - length - more | step + further << 8 * STEP | bias << 8 * BIAS
-                first |= (value & 255) << 8 * (FIRST + step - 1)
-        table[u64(index)] = first
+        spare = max(BITS - length, 0) if step != UNKNOWN else 0
+        taken = index >> spare
+        value = i64(np.int16(taken + (first >> 8 * BIAS)))
+        room = spare if step <= 4 and -128 <= value < 128 else -1
+        both = (value & 255) << 8 * (FIRST + (step - 1 & 3)) | step << 8 * STEP
+        for n in range(1 << spare):
+            second = i64(singles[u64(n << length)])
+            bias = (second >> 8 * BIAS) - (taken << 64 - (second & 255)) & 0xFFFF
+            fits = (second >> 8 * FIRST <= room) & (second >> 8 * STEP & 255 != UNKNOWN)
+            table[u64(index + n)] = both + (second & 0xFFFF) - length + (bias << 8 * BIAS) if fits else first
+        index += 1 << spare
     return True
 
 
