@@ -111,10 +111,9 @@ class Schema:
     def views(self, memory: np.ndarray, rows: int) -> dict[str, np.ndarray]:
         """Cuts `nbytes(rows)` bytes into one array per field."""
         views, at = {}, 0
-        for name, field in self.fields.items():
-            size = rows * field.nbytes
-            views[name] = memory[at : at + size].view(field.dtype).reshape(rows, *field.shape)
-            at += _aligned(size)
+        for name, (shape, dtype, _) in self.fields.items():
+            views[name] = view = np.ndarray((rows, *shape), dtype, memory, at)
+            at += _aligned(view.nbytes)
         return views
 
     def _values(self, example: Example) -> list[tuple[str, Any]]:

@@ -1,8 +1,10 @@
 """Which rows this host holds, and how its arrays become global ones."""
 
+import functools
 import itertools
 import math
-from collections.abc import Collection, Mapping
+import operator
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, cast
 
 import jax
@@ -109,15 +111,25 @@ class Placement:
 
     def cut(self, array: np.ndarray, start: int, stop: int) -> np.ndarray:
         """This host's rows from `start` to `stop` of each microbatch, out of an array in the order of `rows`."""
+        return self.cutter(start, stop)(array)
+
+    def cutter(self, start: int, stop: int, others: tuple[slice, ...] = ()) -> Callable[[np.ndarray], np.ndarray]:
+        """`cut` for many arrays, of whose further axes it takes the parts `others`."""
         count, at, pieces = self.microbatches or 1, 0, []
         for a, b in self._spans:
             if start <= a < stop:
                 pieces.append((at, at + count * (b - a)))
             at += count * (b - a)
-        if count == 1 or len(pieces) < 2:
-            array = array[pieces[0][0] : pieces[-1][1]] if pieces else array[:0]
-            return array.reshape(*self.lead(len(array)), *array.shape[1:])
-        return np.concatenate([array[a:b].reshape(*self.lead(b - a), *array.shape[1:]) for a, b in pieces], axis=1)
+        if count == 1 or not pieces:
+            pieces = [(pieces[0][0], pieces[-1][1]) if pieces else (0, 0)]
+        if self.microbatches is None:
+            return operator.itemgetter((slice(*pieces[0]), *others))
+
+        def cut(array: np.ndarray) -> np.ndarray:
+            parts = [array[a:b].reshape(*self.lead(b - a), *array.shape[1:])[:, :, *others] for a, b in pieces]
+            return np.concatenate(parts, axis=1) if len(parts) > 1 else parts[0]
+
+        return cut
 
     def place(self, arrays: Mapping[str, np.ndarray]) -> Batch:
         batch = {}
@@ -138,22 +150,20 @@ class Transfer:
 
     def __init__(self, spec: jax.ShapeDtypeStruct, placement: Placement) -> None:
         shape, sharding = spec.shape, spec.sharding
-        self._shape, self._sharding, self._cut = shape, sharding, placement.cut
+        self._shape, self._sharding = shape, sharding
         self._aval: Any = None
         axis, blocks = int(placement.microbatches is not None), _blocks(sharding, shape)
         self._devices, self._row_shape = list(blocks), shape[axis + 1 :]
-        self._indices: list[Any] = [
-            (index[axis].indices(shape[axis])[:2], (..., *index[axis + 1 :])) for index in blocks.values()
+        self._cutters = [
+            placement.cutter(*index[axis].indices(shape[axis])[:2], index[axis + 1 :]) for index in blocks.values()
         ]
 
     def __call__(self, array: np.ndarray) -> jax.Array:
         array = array.reshape(len(array), *self._row_shape)
-        parts = [self._cut(array, *rows)[others] for rows, others in self._indices]
+        parts = [cut(array) for cut in self._cutters]
         if self._aval is not None:
-            from jax._src.interpreters.pxla import batched_device_put
-
             try:
-                return batched_device_put(self._aval, self._sharding, parts, self._devices)
+                return _private_transfer()(self._aval, self._sharding, parts, self._devices)
             except jax.errors.JaxRuntimeError:  # A transfer guard takes it for an implicit one.
                 self._aval = None
         kind = self._sharding.memory_kind
@@ -162,6 +172,13 @@ class Transfer:
         result = jax.make_array_from_single_device_arrays(self._shape, self._sharding, shards, dtype=array.dtype)
         self._aval = result.aval if parts and jax.version.__version_info__[:2] in _TESTED_JAX else None
         return result
+
+
+@functools.cache
+def _private_transfer() -> Callable[..., jax.Array]:
+    from jax._src.interpreters.pxla import batched_device_put
+
+    return batched_device_put
 
 
 def _blocks(sharding: NamedSharding, shape: tuple[int, ...]) -> dict[Any, tuple[slice, ...]]:

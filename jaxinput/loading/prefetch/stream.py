@@ -96,6 +96,7 @@ class Stream:
         self._filler: Filler | None = None
         self._workers: WorkerPool | None = None
         self._handed_over = False
+        self._full = False  # Whether the thread may be waiting for a batch to be taken.
         self._thread = threading.Thread(target=self._run, name="jaxinput-stream", daemon=True)
 
     def start(self) -> None:
@@ -112,7 +113,8 @@ class Stream:
             self._wakeups.put(None)
         result = self._receive()
         self._taken += 1
-        self._wakeups.put(None)
+        if self._full:
+            self._wakeups.put(None)
         return result
 
     def close(self) -> None:
@@ -214,8 +216,9 @@ class Stream:
                 undecided, settled_at, self._handed_over = False, sent, not self._workers.error
                 if self._workers.error:
                     logger.warning("Using threads only, which is slower. %s", self._workers.error)
-            has_room = self._wanted and sent - self._taken < sizing.ready
-            if has_room and (outcome := pending[0].outcome()) is not None:
+            self._full = True  # Before it looks, so that no wake-up is lost.
+            self._full = sent - self._taken >= sizing.ready
+            if self._wanted and not self._full and (outcome := pending[0].outcome()) is not None:
                 step, _, _, slot = pending.popleft().units[0]
                 schema = self._builder.schemas[self._builder.variant(step)]
                 self._results.put((self._send(schema.views(self._buffers.lend(slot), len(self._rows))), outcome))
