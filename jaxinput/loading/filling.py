@@ -66,12 +66,31 @@ class Filling(NamedTuple):
             thread.seconds_per_row = max((time.thread_time() - start) / len(some), _TOGETHER_SECONDS / _MOST_FUSED)
 
     def write(self, example: Example, record: int, at: int) -> None:
-        self.thread.enter(WRITE)
-        self.thread.take(record)
-        try:
-            self.schema.write(self.completed(example, record), self.out, at)
-        except Exception as error:
-            raise located(error, locate(self.pipeline.source, record), WRITE) from error.__cause__
+        (error,) = self._write_all([example], [record], [at])
+        if error is not None:
+            raise error
+
+    def _write_all(self, results: list[Any], records: list[int], places: list[int]) -> list[Exception | None]:
+        """Writes the `results` that are no errors, a field at a time, and gives each one's error.
+
+        They are let go field by field, so that a row's pixels take the memory of the last, which is in the cache.
+        """
+        thread, schema = self.thread, self.schema
+        thread.enter(WRITE)
+        for name in (None, *schema.fields):
+            thread.take(thread.record)
+            for n, result in enumerate(results):
+                if isinstance(result, Exception):
+                    continue
+                thread.record = records[n]
+                try:
+                    if name is None:
+                        results[n] = schema.values(self.completed(result, records[n]))
+                    else:
+                        schema.write_field(name, result.pop(name), self.out[name], places[n])
+                except Exception as error:
+                    results[n] = located(error, locate(self.pipeline.source, records[n]), WRITE)
+        return [result if isinstance(result, Exception) else None for result in results]
 
     def _fill_alone(self, fused: FusedCrops | None, read: list[_Read], skipped: list[str]) -> None:
         """For rows that share no record."""
@@ -82,9 +101,10 @@ class Filling(NamedTuple):
             self._fill_rows(jobs, places, self.pipeline.transformed(examples, jobs, self.thread), skipped)
 
     def _fill_rows(self, jobs: list[Job], places: list[int], results: list[Any], skipped: list[str]) -> None:
-        """Empties `results` as it goes, so that a row's pixels take the memory of the last, which is in the cache."""
-        for (record, row), at in zip(jobs, places, strict=True):
-            self._fill_row(record, row, results.pop(0), at, skipped)
+        errors = self._write_all(results, [record for record, _ in jobs], places)
+        for (record, row), error, at in zip(jobs, errors, places, strict=True):
+            if error is not None:
+                self._replace_row(record, row, error, at, skipped)
 
     def _fused(self, fused: FusedCrops, read: list[_Read]) -> list[_Read]:
         """Writes the rows that `fused` takes, and gives the others."""
@@ -114,28 +134,23 @@ class Filling(NamedTuple):
             out["valid"][ats], out["index"][ats] = True, records
         return [each for each in read if each[1] not in written]
 
-    def _fill_row(self, record: int, row: Row, result: Example | Exception, at: int, skipped: list[str]) -> None:
-        """Writes the record's `result`, or what takes its place if it is bad."""
+    def _replace_row(self, record: int, row: Row, error: Exception | None, at: int, skipped: list[str]) -> None:
+        """Writes what takes the place of a bad record, or raises its error."""
         pipeline, failed = self.pipeline, set()
-        while True:
-            try:
-                if isinstance(result, Exception):
-                    raise result
-                return self.write(result, record, at)
-            except DataError as error:
-                if not pipeline.skipping or isinstance(error, ShapeError):
-                    raise
-                if row.attempt == MAX_ATTEMPTS:
-                    advice = f"The {row.attempt} records tried before it failed too. Run `jaxinput check`."
-                    raise DataError(f"{error.cause} {advice}", error.where) from None
-                if record not in failed:
-                    failed.add(record)
-                    skipped.append(str(error))
+        while error is not None:
+            if not pipeline.skipping or not isinstance(error, DataError) or isinstance(error, ShapeError):
+                raise error
+            if row.attempt == MAX_ATTEMPTS:
+                advice = f"The {row.attempt} records tried before it failed too. Run `jaxinput check`."
+                raise DataError(f"{error.cause} {advice}", error.where) from None
+            if record not in failed:
+                failed.add(record)
+                skipped.append(str(error))
             if not pipeline.plan.training:
                 return self.schema.write_padding(self.out, at)
             row = row._replace(attempt=row.attempt + 1)
             record = _substitute(pipeline.plan, row)
-            (result,) = pipeline.run_all([(record, row)], self.thread)
+            (error,) = self._write_all(pipeline.run_all([(record, row)], self.thread), [record], [at])
 
 
 def attempts_with(pipeline: Pipeline, record: int, row: Row) -> Iterator[Row]:

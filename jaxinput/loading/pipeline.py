@@ -17,7 +17,7 @@ from jaxinput.transforms.base import BatchStep, Combine, RandomMap, Transform
 from jaxinput.transforms.fused_crops import FusedCrops
 from jaxinput.transforms.repeatable import ONE_AT_A_TIME, check_repeatable, draws_unseeded, global_generator_calls
 from jaxinput.transforms.user import own_copy
-from jaxinput.transforms.warping import Deterministic
+from jaxinput.transforms.warping import Deterministic, stages
 
 
 class Row(NamedTuple):
@@ -67,12 +67,14 @@ class Pipeline:
         self._transforms: list[tuple[Any, type | None]] = [
             (each, _kind(each)) for each in transforms if not isinstance(each, BatchStep)
         ]
-        # Those that need none of `_apply`'s care.
-        self._plain = [
-            kind is not Combine and each.until_step is None and each.name not in side_by_side
+        # Each one's functions in turn, or none if it needs `_apply`'s care.
+        self._stages = [
+            ()
+            if kind is Combine or each.until_step is not None or each.name in side_by_side
+            else stages(each) or (each.random_map if kind else each.map,)
             for each, kind in self._transforms
         ]
-        alike = [plain and kind is None for plain, (_, kind) in zip(self._plain, self._transforms, strict=True)]
+        alike = [bool(plain) and kind is None for plain, (_, kind) in zip(self._stages, self._transforms, strict=True)]
         self._num_shared = [*alike, False].index(False)
         groups = [each.partner_group or 1 for each, kind in self._transforms if kind is Combine]
         self.group_rows = plan.repeats * math.lcm(*groups)
@@ -112,7 +114,7 @@ class Pipeline:
         """Each (record, row) after the transforms before `stop`, or its error. `shared` changes only the cost.
 
         All pass through one stage before any enters the next. Decoding and rendering empty the processor's caches,
-        so a transform's code runs several times faster for the second example in a row than for the first.
+        and Python runs far faster where it repeats a little code than where it goes through much.
         `path` tells the draws for an extra record apart.
         """
         if shared is None:
@@ -160,24 +162,25 @@ class Pipeline:
         path: tuple[object, ...],
     ) -> None:
         """Takes the `results` that are no errors through one transform, in place."""
-        (transform, kind), plain, plan = self._transforms[number], self._plain[number], self.plan
+        (transform, kind), plan, rngs = self._transforms[number], self.plan, None
         thread.enter(name := transform.name)
         thread.take(thread.record)
-        for at, (record, row) in enumerate(jobs):
-            if isinstance(example := results[at], Exception):
-                continue
-            thread.record = record
-            try:
-                if not plain:
-                    thread.take(record)
-                    results[at] = self._apply(number, example, row, thread, shared, path)
-                elif kind is None:
-                    results[at] = transform.map(example)
-                else:
-                    rng = seeds.generator(plan.seed, plan.position(row.step, row.row), *path, name)
-                    results[at] = transform.random_map(example, rng)
-            except Exception as error:
-                results[at] = located(error, locate(self.source, record), name)
+        if kind and self._stages[number]:
+            rngs = [seeds.generator(plan.seed, plan.position(row.step, row.row), *path, name) for _, row in jobs]
+        for stage in self._stages[number] or (None,):
+            for at, (record, row) in enumerate(jobs):
+                if isinstance(example := results[at], Exception):
+                    continue
+                thread.record = record
+                try:
+                    if stage is None:
+                        thread.take(record)
+                        results[at] = self._apply(number, example, row, thread, shared, path)
+                    else:
+                        results[at] = stage(example, rngs[at]) if rngs else stage(example)
+                except Exception as error:
+                    results[at] = located(error, locate(self.source, record), name)
+            rngs = None
 
     def _share(self, jobs: Sequence[tuple[int, Row]], thread: ThreadState, shared: Shared) -> None:
         """Takes the records through the transforms that draw nothing, a stage at a time, each with its own repairs."""

@@ -92,14 +92,17 @@ class Schema:
         return {name: field.shape for name, field in fields.items()}
 
     def write(self, example: Example, out: Mapping[str, np.ndarray], row: int) -> None:
-        for name, value in self._values(example):
-            shape, dtype, _ = self.fields[name]
-            if getattr(value, "dtype", None) != dtype or value.shape != shape:
-                value = self._conformed(name, value)
-            if type(value) is np.ndarray or not isinstance(value, Deferred):
-                out[name][row] = value
-            else:
-                value.write(out[name][row])
+        for name, value in self.values(example).items():
+            self.write_field(name, value, out[name], row)
+
+    def write_field(self, name: str, value: Any, out: np.ndarray, row: int) -> None:
+        shape, dtype, _ = self.fields[name]
+        if getattr(value, "dtype", None) != dtype or value.shape != shape:
+            value = self._conformed(name, value)
+        if type(value) is np.ndarray or not isinstance(value, Deferred):
+            out[row] = value
+        else:
+            value.write(out[row])
 
     def write_padding(self, out: Mapping[str, np.ndarray], row: int) -> None:
         for name, field in self.fields.items():
@@ -116,13 +119,14 @@ class Schema:
             at += _aligned(view.nbytes)
         return views
 
-    def _values(self, example: Example) -> list[tuple[str, Any]]:
+    def values(self, example: Example) -> dict[str, Any]:
+        """What the example has for each of the `fields`."""
         if not self._seen.issuperset(example):
             for key in sorted(example.keys() - self._seen):
                 if matching(self._outputs, (_batch_name(key, example),)):
                     raise ShapeError(f"The field {key!r} is here, but other examples lack it. {_ALL_OR_NONE}")
         try:
-            values = [(name, example[key]) for key, name in self._plain]
+            values = {name: example[key] for key, name in self._plain}
             compacted = [(name, form, example[key]) for key, name, form in self._compacted]
         except KeyError as missing:
             lacking = ({key for key, _ in self._plain} | {key for key, _, _ in self._compacted}) - example.keys()
@@ -133,7 +137,7 @@ class Schema:
             parts = value.compact(name, self._capacity) if isinstance(value, Deferred) else None
             if parts is None or (parts.keys(), value.variant) != form:
                 raise ConfigError(f"The compact form of {name!r} differs between examples. Use compact=False.")
-            values += parts.items()
+            values |= parts
         return values
 
     def _conformed(self, name: str, value: Any) -> np.ndarray | Deferred:

@@ -156,7 +156,11 @@ class PadInstances(Map):
         return padded
 
     def padding(self, key: str) -> Any:
-        return {"groundtruth_data": np.array(_GROUND_TRUTH_PADDING, np.float32), "boxes": self.fill, "classes": self.fill}.get(key)
+        return {
+            "groundtruth_data": np.array(_GROUND_TRUTH_PADDING, np.float32),
+            "boxes": self.fill,
+            "classes": self.fill,
+        }.get(key)
 
 
 def _typed(example: Example, key: str, dtype: Any) -> np.ndarray:

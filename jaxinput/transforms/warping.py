@@ -2,7 +2,9 @@
 
 import abc
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import grain
@@ -29,11 +31,12 @@ from jaxinput.ops.picture import Size
 from jaxinput.ops.video import DeferredClip, move_frames
 from jaxinput.ops.warp import Warp, move_boxes, move_picture
 from jaxinput.transforms.access import boxes_of, frames_of, image_of, matching
-from jaxinput.transforms.base import RandomMap
+from jaxinput.transforms.base import RandomMap, Transform
 
 _KINDS = "fields.LabelMap(), fields.Dense() or fields.Points() to move it, or fields.Plain() to leave it"
 _TABLES = ("boxes", "image_masks", "cropped_gt_masks")
 _LEAST_RANGE = 8  # Float pixels that all lie below it are hardly in 0..255.
+_Drawn = tuple[Example, Warp, DeferredImage | np.ndarray]  # With its image, or the frames of its video.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -57,12 +60,7 @@ class Geometric(RandomMap):
         output_size = None
 
     def random_map(self, example: Example, rng: np.random.Generator) -> Example:
-        if self.subject == "video" or ("image" not in example and "video" in example):
-            frames = frames_of(example)
-            return _warped_clip(example, _drawn(self, frames.shape[1:3], example, rng), frames)
-        image = image_of(example)
-        warp = _drawn(self, image.size, example, rng)
-        return warped(example, warp, moved=_moved_image(example, warp, image) if warp.parts else None)
+        return _move_fields(_move_image(_draw(self, example, rng)))
 
 
 class Deterministic(Geometric, grain.transforms.Map):
@@ -79,6 +77,19 @@ class Deterministic(Geometric, grain.transforms.Map):
         return self.map(example)
 
 
+def stages(transform: Transform) -> tuple[Callable[..., Any], ...] | None:
+    """A geometric transform's `map` or `random_map` as functions that each take the last one's result.
+
+    None for any other transform, and for one that has changed those methods.
+    """
+    kind: Any = type(transform)
+    if isinstance(transform, Deterministic):
+        usual = kind.map is Deterministic.map
+    else:
+        usual = isinstance(transform, Geometric) and kind.random_map is Geometric.random_map
+    return (functools.partial(_draw, transform), _move_image, _move_fields) if usual else None
+
+
 def warped(example: Example, warp: Warp, *, moved: Any = None) -> Example:
     """A new example with every field moved by its kind. `moved` is the image, if the caller has moved it."""
     in_place = _pads_in_place(warp)
@@ -90,14 +101,33 @@ def warped(example: Example, warp: Warp, *, moved: Any = None) -> Example:
     return result
 
 
-def _drawn(transform: Geometric, size: Size, example: Example, rng: np.random.Generator) -> Warp:
+def _draw(transform: Any, example: Example, rng: np.random.Generator | None = None) -> _Drawn:
+    is_clip = transform.subject == "video" or ("image" not in example and "video" in example)
+    subject: Any = frames_of(example) if is_clip else image_of(example)
+    size = subject.shape[1:3] if is_clip else subject.size
     warp = transform.warp(size, example, rng)
     if not isinstance(warp, Warp) or warp.size != size:
         found = f"a Warp from {warp.size}" if isinstance(warp, Warp) else type(warp).__name__
         raise ConfigError(
             f"{transform.name!r}: warp() returned {found}. It must return a Warp that starts from `size`."
         )
-    return warp
+    return example, warp, subject
+
+
+def _move_image(drawn: _Drawn) -> _Drawn:
+    example, warp, subject = drawn
+    if isinstance(subject, np.ndarray) or not warp.parts:
+        return drawn
+    return example, warp, _moved_image(example, warp, subject)
+
+
+def _move_fields(drawn: _Drawn) -> Example:
+    example, warp, subject = drawn
+    return (
+        _warped_clip(example, warp, subject)
+        if isinstance(subject, np.ndarray)
+        else warped(example, warp, moved=subject)
+    )
 
 
 def _moved_image(example: Example, warp: Warp, image: DeferredImage) -> DeferredImage:
