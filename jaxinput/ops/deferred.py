@@ -72,7 +72,7 @@ class Padded(Deferred):
 
     def __init__(self, values: np.ndarray | Deferred, length: int, fill: Any) -> None:
         self.values, self.fill = values, fill
-        self.shape, self.dtype = (length,) + values.shape[1:], values.dtype  # noqa: RUF005
+        self.shape, self.dtype = (length, *values.shape[1:]), values.dtype
 
     def write(self, out: np.ndarray) -> None:
         values, count, fill = self.values, len(self.values), self.fill
@@ -117,7 +117,9 @@ _BYTE = np.dtype(np.uint8)
 _NO_ROWS, _NO_VALUES = np.zeros(0, np.int32), np.zeros((0, 1), np.uint8)
 
 
-_filled = functools.lru_cache(maxsize=16)(np.full)
+@functools.lru_cache(maxsize=16)
+def _filled(shape: tuple[int, ...], row: tuple[float, ...], dtype: np.dtype) -> np.ndarray:
+    return np.full(shape, np.array(row, dtype))
 
 
 @functools.lru_cache(maxsize=64)

@@ -97,10 +97,7 @@ def interpolate_two(_: Any, line: Any, at: Any, share: Any, out: Any, x: Any, sc
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        def load(array: int, at: Any, kind: Any) -> Any:
-            return _load(builder, _pointer(context, builder, signature.args[array], args[array], at, kind))
-
-        starts = [builder.zext(load(1, _shifted(builder, args[4], 1, n), _INT), args[4].type) for n in range(2)]
+        load, starts = _two_starts(context, builder, signature, args)
         halves = ([load(0, _shifted(builder, start, 1, gap), _PIXEL) for start in starts] for gap in (0, 3))
         a, b = (_picked(builder, low, high, range(8)) for low, high in halves)
         blend = builder.fadd(a, builder.fmul(builder.fsub(b, a), load(2, _shifted(builder, args[4], 4, 0), a.type)))
@@ -119,15 +116,13 @@ def filter_two(
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        def load(array: int, at: Any, kind: Any) -> Any:
-            return _load(builder, _pointer(context, builder, signature.args[array], args[array], at, kind))
+        load, starts = _two_starts(context, builder, signature, args)
 
         def term(tap: Any) -> Any:
             pixels = (load(0, builder.add(start, builder.mul(tap, args[8])), _PIXEL) for start in starts)
             both = _picked(builder, next(pixels), next(pixels), range(8))
             return builder.fmul(both, load(2, builder.add(first, _shifted(builder, tap, 8, 0)), both.type))
 
-        starts = [builder.zext(load(1, _shifted(builder, args[4], 1, n), _INT), args[4].type) for n in range(2)]
         first = builder.mul(_shifted(builder, args[4], 4, 0), args[7])
         total = cgutils.alloca_once_value(builder, term(first.type(0)))
         with cgutils.for_range(builder, args[7], start=first.type(1)) as loop:
@@ -135,6 +130,15 @@ def filter_two(
         _store_two(context, builder, out, args, builder.load(total))
 
     return types.void(line, at, weights, out, types.intp, _QUAD, _QUAD, types.intp, types.intp), emit
+
+
+def _two_starts(context: Any, builder: Any, signature: Any, args: Any) -> tuple[Any, list[Any]]:
+    """What loads from one of the `args` of `interpolate_two`, and `at[x]` and `at[x + 1]`."""
+
+    def load(array: int, at: Any, kind: Any) -> Any:
+        return _load(builder, _pointer(context, builder, signature.args[array], args[array], at, kind))
+
+    return load, [builder.zext(load(1, _shifted(builder, args[4], 1, n), _INT), args[4].type) for n in range(2)]
 
 
 def _store_two(context: Any, builder: Any, out: Any, args: Any, pixels: Any) -> None:
