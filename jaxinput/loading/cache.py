@@ -89,7 +89,7 @@ class Cache:
         return example
 
     def _store(self, index: int, example: Example) -> Example:
-        arrays = {key: each for key, each in example.items() if type(each) is np.ndarray and each.dtype.kind in "biuf"}
+        arrays = {key: each for key, each in example.items() if _is_plain_array(each)}
         forms = [(key, array.shape, array.dtype.str) for key, array in arrays.items()]
         try:
             rest = pickle.dumps((example | dict.fromkeys(arrays), forms), pickle.HIGHEST_PROTOCOL)
@@ -137,6 +137,11 @@ class Cache:
     @functools.cached_property
     def _table(self) -> np.ndarray:
         return np.frombuffer(self._memory, np.int64, self._table_bytes // 8)
+
+
+def _is_plain_array(value: Any) -> bool:
+    """Whether it holds numbers of one of NumPy's own types, which their name brings back."""
+    return type(value) is np.ndarray and value.dtype.kind in "biuf" and value.dtype.isbuiltin != 2
 
 
 def make_cache(source: Source, transforms: Sequence[Transform], options: BuilderOptions) -> Cache | None:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxinput.errors import DataError
 from jaxinput.example import Example
 from jaxinput.loading import seeds
-from jaxinput.loading.pipeline import Pipeline, Row, Shared, locate, located
+from jaxinput.loading.pipeline import Pipeline, Row, Shared, run_stage
 from jaxinput.loading.plan import PADDING, Plan
 from jaxinput.loading.schema import Schema, ShapeError
 from jaxinput.loading.thread_state import WRITE, ThreadState
@@ -75,21 +75,15 @@ class Filling(NamedTuple):
 
         They are let go field by field, so that a row's pixels take the memory of the last, which is in the cache.
         """
-        thread, schema = self.thread, self.schema
+        thread, schema, source = self.thread, self.schema, self.pipeline.source
         thread.enter(WRITE)
-        for name in (None, *schema.fields):
-            thread.take(thread.record)
-            for n, result in enumerate(results):
-                if isinstance(result, Exception):
-                    continue
-                thread.record = records[n]
-                try:
-                    if name is None:
-                        results[n] = schema.values(self.completed(result, records[n]))
-                    else:
-                        schema.write_field(name, result.pop(name), self.out[name], places[n])
-                except Exception as error:
-                    results[n] = located(error, locate(self.pipeline.source, records[n]), WRITE)
+        run_stage(
+            lambda each, record: schema.values(self.completed(each, record)), results, records, thread, source, records
+        )
+        for name in schema.fields:
+            run_stage(
+                functools.partial(schema.move_field, name, self.out[name]), results, records, thread, source, places
+            )
         return [result if isinstance(result, Exception) else None for result in results]
 
     def _fill_alone(self, fused: FusedCrops | None, read: list[_Read], skipped: list[str]) -> None:
@@ -146,6 +140,8 @@ class Filling(NamedTuple):
             if record not in failed:
                 failed.add(record)
                 skipped.append(str(error))
+            # Its frames hold the neighbours' pixels, and itself.
+            error.__traceback__ = error.__context__ = error.__cause__ = None
             if not pipeline.plan.training:
                 return self.schema.write_padding(self.out, at)
             row = row._replace(attempt=row.attempt + 1)

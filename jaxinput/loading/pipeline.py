@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxinput import counters
@@ -162,25 +162,16 @@ class Pipeline:
         path: tuple[object, ...],
     ) -> None:
         """Takes the `results` that are no errors through one transform, in place."""
-        (transform, kind), plan, rngs = self._transforms[number], self.plan, None
+        (transform, kind), plan, records = self._transforms[number], self.plan, [record for record, _ in jobs]
         thread.enter(name := transform.name)
-        thread.take(thread.record)
-        if kind and self._stages[number]:
-            rngs = [seeds.generator(plan.seed, plan.position(row.step, row.row), *path, name) for _, row in jobs]
-        for stage in self._stages[number] or (None,):
-            for at, (record, row) in enumerate(jobs):
-                if isinstance(example := results[at], Exception):
-                    continue
-                thread.record = record
-                try:
-                    if stage is None:
-                        thread.take(record)
-                        results[at] = self._apply(number, example, row, thread, shared, path)
-                    else:
-                        results[at] = stage(example, rngs[at]) if rngs else stage(example)
-                except Exception as error:
-                    results[at] = located(error, locate(self.source, record), name)
-            rngs = None
+        if not self._stages[number]:
+            apply = functools.partial(self._apply, number, thread=thread, shared=shared, path=path)
+            return run_stage(apply, results, records, thread, self.source, [row for _, row in jobs])
+        first, *rest = self._stages[number]
+        rngs = (seeds.generator(plan.seed, plan.position(row.step, row.row), *path, name) for _, row in jobs)
+        run_stage(first, results, records, thread, self.source, list(rngs) if kind else None)
+        for stage in rest:
+            run_stage(stage, results, records, thread, self.source)
 
     def _share(self, jobs: Sequence[tuple[int, Row]], thread: ThreadState, shared: Shared) -> None:
         """Takes the records through the transforms that draw nothing, a stage at a time, each with its own repairs."""
@@ -287,6 +278,28 @@ class Pipeline:
         finally:
             thread.enter(stage)
             thread.take(own)
+
+
+def run_stage(
+    function: Callable[..., Any],
+    results: list[Any],
+    records: Sequence[int],
+    thread: ThreadState,
+    source: Any,
+    arguments: Sequence[Any] | None = None,
+) -> None:
+    """Replaces each of the `results` that is no error by what `function` makes of it, or by the error from that.
+
+    `arguments` has each one's second argument, if it takes one.
+    """
+    stage = thread.stage
+    for n, record in enumerate(records):
+        if not isinstance(result := results[n], Exception):
+            thread.take(record)
+            try:
+                results[n] = function(result) if arguments is None else function(result, arguments[n])
+            except Exception as error:
+                results[n] = located(error, locate(source, record), stage)
 
 
 def locate(source: Any, record: int | None) -> str:

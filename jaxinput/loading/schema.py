@@ -92,17 +92,20 @@ class Schema:
         return {name: field.shape for name, field in fields.items()}
 
     def write(self, example: Example, out: Mapping[str, np.ndarray], row: int) -> None:
-        for name, value in self.values(example).items():
-            self.write_field(name, value, out[name], row)
+        values = self.values(example)
+        for name in self.fields:
+            self.move_field(name, out[name], values, row)
 
-    def write_field(self, name: str, value: Any, out: np.ndarray, row: int) -> None:
-        shape, dtype, _ = self.fields[name]
+    def move_field(self, name: str, out: np.ndarray, values: dict[str, Any], row: int) -> dict[str, Any]:
+        """Takes one of the `values` out, writes it, and gives the others."""
+        value, (shape, dtype, _) = values.pop(name), self.fields[name]
         if getattr(value, "dtype", None) != dtype or value.shape != shape:
             value = self._conformed(name, value)
         if type(value) is np.ndarray or not isinstance(value, Deferred):
             out[row] = value
         else:
             value.write(out[row])
+        return values
 
     def write_padding(self, out: Mapping[str, np.ndarray], row: int) -> None:
         for name, field in self.fields.items():

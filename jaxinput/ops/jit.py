@@ -24,6 +24,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
 _SHARED = ("simd.py", "vectors.py", "scanlines.py", "tile_instructions.py", "jpeg/instructions.py", "jpeg/tables.py")
+_OUT_OF_REACH = 2**30 - 1  # As the count of new objects that starts a collection.
 _kernels: list[Any] = []
 
 
@@ -75,14 +76,19 @@ def _compile(function: F, **options: Any) -> F:
 
 
 def _without_collecting(compile_for: Callable[[Any], Any], signature: Any) -> Any:
-    """The compiler's many short-lived objects would have Python search all of JAX's for cycles, again and again."""
-    if not gc.isenabled():
+    """The compiler's many short-lived objects would have Python search all of JAX's for cycles, again and again.
+
+    Whatever the program does to the collector meanwhile stands.
+    """
+    threshold = gc.get_threshold()[0]
+    if not 0 < threshold < _OUT_OF_REACH:
         return compile_for(signature)
-    gc.disable()
+    gc.set_threshold(_OUT_OF_REACH)
     try:
         return compile_for(signature)
     finally:
-        gc.enable()
+        if gc.get_threshold()[0] == _OUT_OF_REACH:
+            gc.set_threshold(threshold)
 
 
 def kernel(function: F) -> F:

@@ -162,7 +162,7 @@ def _draw_rows(
         while sent <= last:
             instructions.stream_toned(ready, sent, tones, phase, row, 4 * sent)
             sent += VALUES
-        floats = row.view(np.float32)
+        floats = simd.seen_as(row, np.float32)
         for first, end in ((0, head), (sent, len(floats))):
             for x in range(first, end):
                 floats[x] = np.float32(ready[x]) * tones[0, x % 3] + tones[1, x % 3]

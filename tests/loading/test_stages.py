@@ -1,14 +1,19 @@
 """Rows pass through each stage together, and still get what each would get alone."""
 
 import dataclasses
+import gc
 import logging
+import threading
+import weakref
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import jaxinput
 from jaxinput import DataError, transforms
 from jaxinput.loading.cache import Cache
+from jaxinput.loading.thread_state import ThreadState
 from jaxinput.ops.deferred import Deferred
 from jaxinput.transforms.warping import stages
 from jaxinput.user_source import as_source
@@ -53,6 +58,32 @@ def test_nothing_stays_of_a_row_that_fails_half_way(mode, caplog):
     assert "record 5: Field 1" in caplog.text and "record 2: Field 2" in caplog.text
 
 
+def filled(loader, thread):
+    builder, rows = loader.builder, loader.devices.rows
+    builder.learn(0, rows)
+    (schema,) = builder.schemas.values()
+    return builder.fill(0, rows, schema.views(np.empty(schema.nbytes(8), np.uint8), 8), 0, thread)
+
+
+@pytest.mark.parametrize("mode", ["train", "eval"])
+def test_a_skipped_record_keeps_no_example_alive(mode, monkeypatch):
+    loader, made = late_loader(mode=mode, on_error="skip"), weakref.WeakSet()
+    filled(loader, ThreadState())
+    monkeypatch.setattr(Late, "__init__", lambda self, value: (setattr(self, "value", value), made.add(self))[0])
+    gc.disable()
+    try:
+        assert len(filled(loader, ThreadState()).skipped) >= 2 and not made
+    finally:
+        gc.enable()
+
+
+def test_closing_stops_after_the_row_in_hand(monkeypatch):
+    loader, stop, written = late_loader(mode="eval"), threading.Event(), []
+    loader.builder.learn(0, loader.devices.rows)
+    monkeypatch.setattr(Late, "write", lambda self, out: (written.append(self.value), stop.set()))
+    assert isinstance(filled(loader, ThreadState(stop=stop)).error, InterruptedError) and written == [0]
+
+
 def test_a_transform_that_changes_its_method_is_not_split_into_stages():
     @dataclasses.dataclass(frozen=True, kw_only=True)
     class Flip(transforms.RandomFlip):
@@ -80,6 +111,7 @@ def test_the_cache_gives_back_every_kind_of_field(image):
         "scalar": np.array(1.5, np.float16),
         "names": np.array(["a", "bc"]),
         "masked": np.ma.masked_array([1, 2], [True, False]),
+        "narrow": np.ones(3, ml_dtypes.float8_e5m2),
         "none": np.zeros((0, 4), np.float32),
     }
     reads = []

@@ -20,13 +20,18 @@ def test_constants_do_not_compile_a_part_again():
     assert len(part.signatures) == 1
 
 
-@pytest.mark.parametrize("collecting", [True, False])
-def test_the_collector_is_left_as_it_was_even_by_an_error(collecting):
-    broken = jit.small_kernel(lambda x: x.nothing)
-    (gc.enable if collecting else gc.disable)()
+def test_the_collector_is_left_as_it_was_even_by_an_error():
+    before = gc.get_threshold()
+    with pytest.raises(numba.TypingError):
+        jit.small_kernel(lambda x: x.nothing)(1)
+    assert gc.get_threshold() == before and gc.isenabled()
+
+
+def test_what_the_program_does_to_the_collector_during_a_compilation_stands():
+    before = gc.get_threshold()
     try:
-        with pytest.raises(numba.TypingError):
-            broken(1)
-        assert gc.isenabled() == collecting
+        jit._without_collecting(lambda _: (gc.disable(), gc.set_threshold(123)), None)
+        assert gc.get_threshold()[0] == 123 and not gc.isenabled()
     finally:
+        gc.set_threshold(*before)
         gc.enable()

@@ -14,7 +14,7 @@ from jaxinput import transforms
 from jaxinput.errors import DataError
 from jaxinput.ops import codecs, jpeg
 from jaxinput.ops.image import DeferredImage
-from jaxinput.ops.jpeg import Jpeg, pixels
+from jaxinput.ops.jpeg import Jpeg, entropy, pixels
 from jaxinput.ops.jpeg.header import read_header
 from tests.ops.jpeg_fuzz import box_in, drawn, fuzz
 from tests.sources.loose_files import encode
@@ -167,3 +167,9 @@ def test_no_edit_shows_a_pixel_that_was_not_made(monkeypatch):
     for seed in range(1000):
         ours, theirs = (edited(DeferredImage(each), random.Random(seed)) for each in (jpeg.decode(data), whole))
         assert np.array_equal(ours, theirs), seed
+
+
+def test_a_file_past_the_size_limit_is_left_to_libjpeg_turbo():
+    data = photograph()
+    assert jpeg.Jpeg.read(data + bytes(1000)) is not None
+    assert jpeg.Jpeg.read(data + bytes(entropy._MAX_BYTES)) is None

@@ -17,6 +17,7 @@ import pytest
 
 from jaxinput import ConfigError, DataError, Loader, StorageError, open_source
 from jaxinput.loading import thread_state
+from jaxinput.parallel.threads import ThreadPool
 from jaxinput.sources.conversion import convert
 from jaxinput.sources.formats.records import indexing
 from jaxinput.sources.indexing import index_store
@@ -128,6 +129,19 @@ def test_a_lasting_failure_is_no_data_error(bucket, source, status, tries, messa
         source[0]
     assert len(bucket.failures) == 10 - tries
     assert f"{bucket.root}/data/a.tfrecord" in str(raised.value) and "\n" not in str(raised.value)
+
+
+@pytest.mark.parametrize(("status", "tries"), [(503, len(retries.RETRY_DELAYS) + 1), (403, 1)])
+def test_an_announced_read_is_tried_as_often_as_another(cloud, status, tries):
+    storage, path, pool = write(cloud, {"a": b"abcdefgh"}), f"{cloud.root}/a", ThreadPool(1)
+    assert storage.read_range(path, 1, 2) == b"bc"
+    cloud.failures += [status] * 10
+    with pool.offered():
+        assert storage.announce([(path, 2, 3)])
+    with pytest.raises(StorageError, match=str(status)):
+        storage.read_range(path, 2, 3)
+    pool.close()
+    assert 10 - len(cloud.failures) == tries
 
 
 def test_a_bucket_that_refuses_access_says_so_at_once(bucket):

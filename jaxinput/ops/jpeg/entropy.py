@@ -19,7 +19,7 @@ from jaxinput.ops.jpeg.tables import BITS, NUMBER, POSITION, TABLE, i64, u64
 _PARTS = 7  # As many as stay in registers.
 _TURNS = 128  # Taken by each part before the stream's end is looked for.
 _SPARE_BYTES = 4 * _TURNS + 16  # More than those can read.
-_MAX_BYTES = 1 << 25
+_MAX_BYTES = 1 << 25  # `tables.read` takes 29 bits of a position.
 _STATE = (1 << POSITION) - 1  # The bits of a token that say where in an MCU it is.
 _UNUSUAL = 1 << 63  # Marks the token after a long code, a block that the first of two symbols fills, or a flaw.
 _FLAWED = 7 << NUMBER  # The state of no block.

@@ -12,7 +12,7 @@ i64: Any = np.int64
 
 # A token is the decoder's state before a look-up. Its 64 bits hold these, from these bits on:
 COUNT, NUMBER = 0, 8  # How many coefficients the block has so far, and its number in the MCU.
-POSITION = 11  # The bit of the stream, in 29 bits.
+POSITION = 11  # The bit of the stream.
 TABLE = 48  # Where its table begins.
 
 BITS = 11  # Of a table's index. Wider tables would not stay in the first-level cache.

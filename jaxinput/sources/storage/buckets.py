@@ -7,7 +7,7 @@ import pathlib
 import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from jaxinput.errors import DataError, StorageError
 from jaxinput.sources.storage import clients
@@ -29,6 +29,14 @@ class _PastTheEnd(StorageError):
     """A range starts at the end of its object or after it."""
 
 
+class _Failed(NamedTuple):
+    """An attempt at a request, and what it was made with."""
+
+    error: Exception
+    grant: Grant
+    region: str | None
+
+
 class Bucket:
     """`root` is the URL of the bucket itself."""
 
@@ -48,11 +56,14 @@ class Bucket:
         """The whole object, not decoded."""
         return self._get(path, None, limit, stored=True)
 
-    def read_range(self, path: str, start: int, length: int) -> bytes | memoryview:
+    def read_range(self, path: str, start: int, length: int, failed: _Failed | None = None) -> bytes | memoryview:
         try:
             if path in self._plain:  # One call, where looking at the headers first takes two.
-                part = self._request(path, lambda client, key: client.get_range(key, start=start, length=length))
-                return memoryview(part)
+                return memoryview(
+                    self._request(
+                        path, lambda client, key: client.get_range(key, start=start, length=length), failed=failed
+                    )
+                )
             data = self._get(path, {"range": (start, start + length)}, None, stored=False)
         except _PastTheEnd:
             return b""
@@ -63,15 +74,15 @@ class Bucket:
     def prepare_range(self, path: str, start: int, length: int) -> Callable[[], bytes | memoryview]:
         """`read_range` for another thread, whose Python runs several times slower for being out of the cache."""
         grant, client = self._clients.get(False, (None, None))
-        if client is None or path not in self._plain or not self._credentials.is_current(grant):
+        if grant is None or client is None or path not in self._plain or not self._credentials.is_current(grant):
             return functools.partial(self.read_range, path, start, length)
-        key = self._key(path)
+        key, region = self._key(path), self._region
 
         def read() -> bytes | memoryview:
             try:
                 return memoryview(client.get_range(key, start=start, length=length))
-            except Exception:  # Asking again either succeeds or says why not.
-                return self.read_range(path, start, length)
+            except Exception as error:
+                return self.read_range(path, start, length, _Failed(error, grant, region))
 
         return read
 
@@ -170,14 +181,26 @@ class Bucket:
                 self._clients[writing] = grant, client
             return self._clients[writing][1]
 
-    def _request(self, path: str, call: Callable[[Any, str], T], *, listing: bool = False, writing: bool = False) -> T:
+    def _request(
+        self,
+        path: str,
+        call: Callable[[Any, str], T],
+        *,
+        listing: bool = False,
+        writing: bool = False,
+        failed: _Failed | None = None,
+    ) -> T:
+        """`failed` counts as the first attempt."""
         renewals = 0
 
         def attempt() -> T:
-            nonlocal renewals
-            grant, region = self._credentials.current(), self._region
-            client = self._client(grant, writing)
+            nonlocal renewals, failed
+            made, failed = failed, None
+            grant, region = (made.grant, made.region) if made else (self._credentials.current(), self._region)
+            client = None if made else self._client(grant, writing)
             try:
+                if made:
+                    raise made.error
                 return call(client, self._key(path))
             except (DataError, MemoryError):
                 raise
