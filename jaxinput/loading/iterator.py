@@ -69,6 +69,11 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
         """Whether its speed is that of a long run: any workers have taken over, and the buffers are in memory."""
         return self._stream is None or self._stream.warm
 
+    @property
+    def buffered(self) -> int:
+        """More batches than can have been built ahead, while the program did something else."""
+        return 0 if self._stream is None else self._stream.buffered
+
     def __repr__(self) -> str:
         return f"<LoaderIterator at step {self._step} of {self.loader!r}>"
 

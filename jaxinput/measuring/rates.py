@@ -20,13 +20,14 @@ MAX_FLOOR_THREADS = 16
 def loader_rate(batches: LoaderIterator, seconds: float) -> float:
     """Examples per second through to ready `jax.Array`s, in the steady state.
 
-    Timing starts once any workers have taken over, and have then filled every buffer several times.
+    Timing starts once any workers have taken over, and have then filled every buffer several times. Batches that
+    were built before the call are never counted.
     """
     # A stream that ends keeps most of itself for the timing.
     warm_up_ends = math.inf if batches.num_steps is None else batches.step + (batches.num_steps - batches.step) // 4
-    for batch in batches:
+    for taken, batch in enumerate(batches):
         jax.block_until_ready(batch)
-        if batches.warm or batches.step >= warm_up_ends:
+        if (batches.warm and taken >= batches.buffered) or batches.step >= warm_up_ends:
             break
     first, start = batches.step, time.perf_counter()
     for batch in batches:

@@ -5,12 +5,15 @@ import json
 import logging
 import sys
 import threading
+import time
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import jaxinput
 from jaxinput import ConfigError, DataError, recipes, transforms
+from jaxinput.measuring import rates
 from tests.loading.numbered import Numbers, column, noise, numbers
 from tests.parity.replay import one_device
 from tests.promises import assert_same, built_by_hosts
@@ -276,3 +279,15 @@ def test_events_mark_runs_epochs_and_evaluations(caplog):
 def test_impossible_settings_are_refused_when_the_loader_is_made(options, message):
     with pytest.raises(ConfigError, match=message):
         numbers(**options)
+
+
+def test_a_rate_counts_no_batch_that_was_built_before_it_was_asked_for(monkeypatch):
+    source = Numbers(10**6)
+    with iter(numbers(source, steps=(), num_threads=1)) as batches:
+        rates.loader_rate(batches, 0)
+        while len(source.reads) < 8 * (batches.step + 3):  # It runs ahead.
+            time.sleep(0.01)
+        begun, steps = len(source.reads) // 8, []
+        monkeypatch.setattr(rates, "time", mock.Mock(perf_counter=lambda: steps.append(batches.step) or len(steps)))
+        rates.loader_rate(batches, 0)
+    assert steps[0] >= begun - 1

@@ -75,6 +75,7 @@ class Stream:
 
     Attributes:
         warm: Whether the work is where it will stay, and has filled every buffer several times there.
+        buffered: How many batches its buffers hold, which is more than it ever builds ahead.
     """
 
     def __init__(
@@ -92,7 +93,7 @@ class Stream:
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._results: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._taken, self._wanted, self._closed, self.warm = 0, False, False, False
-        self._learning = ThreadState()
+        self._learning, self.buffered = ThreadState(), 0
         self._filler: Filler | None = None
         self._workers: WorkerPool | None = None
         self._handed_over = False
@@ -185,6 +186,7 @@ class Stream:
             self._sizing = Sizing.for_builder(builder, count, dataclasses.replace(options, num_workers=0))
             self._buffers = Buffers(builder.batch_bytes(count), self._sizing)
         resources.callback(self._release)
+        self.buffered = self._sizing.filling + self._sizing.lendable
         if builder.cache and self._buffers.file:
             builder.cache.leave_free(self._buffers.file.size)
         own = self._sizing.own_threads
@@ -223,7 +225,7 @@ class Stream:
                 schema = self._builder.schemas[self._builder.variant(step)]
                 self._results.put((self._send(schema.views(self._buffers.lend(slot), len(self._rows))), outcome))
                 sent += 1
-                self.warm = not undecided and sent - settled_at > 4 * (sizing.filling + sizing.lendable)
+                self.warm = not undecided and sent - settled_at > 4 * self.buffered
             else:
                 with contextlib.suppress(queue.Empty):
                     self._wakeups.get(timeout=_POLL_SECONDS if undecided else None)

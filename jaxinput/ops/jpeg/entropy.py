@@ -186,7 +186,7 @@ def _find_starts(tokens: np.ndarray, at: int, out: np.ndarray) -> int:
     """Lists which of 64 tokens begin a block, by eights so that the loop's end is foreseen. Gives their count."""
     left = instructions.zero_low_bytes(tokens, at)
     for line in range(0, 64, 8):
-        simd.prefetch(tokens, at + 512 + line)
+        simd.prefetch(tokens, at + 256 + line)
     count, listed = instructions.count_bits(left), 0
     while True:
         for n in range(8):
@@ -233,14 +233,15 @@ def _take_usual_turns(
     for part in range(_PARTS):
         latest[part] = tokens[u64(part) * room + turn]
     while turn < stop and seen < u64(_UNUSUAL):
-        at = turn
         for part in range(_PARTS):
             token = latest[part]
             token += u64(advances[tables.look_up(stream, _position(token), token >> u64(TABLE))[1]])
-            token += changes[token & u64(_STATE)]
-            latest[part], tokens[at + u64(1)], seen = token, token, seen | token
+            latest[part] = token + changes[token & u64(_STATE)]
+        at = turn = turn + u64(1)
+        seen = u64(0)
+        for part in range(_PARTS):  # Apart from the look-ups, which need every register.
+            tokens[at], seen = latest[part], seen | latest[part]
             at += room
-        turn += u64(1)
     return turn
 
 

@@ -1,5 +1,6 @@
 """Reads the header of an ordinary JPEG: baseline, 8 bits, one scan, and grey, 4:4:4, 4:2:2 or 4:2:0."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -86,10 +87,14 @@ def _header(
     luma, chroma, numbers = selectors[0], selectors[-1], (frame[8:9] + frame[8::3] * 3)[:4]
     try:
         tables = huffman[luma >> 4], huffman[_AC | luma & 15], huffman[chroma >> 4], huffman[_AC | chroma & 15]
-        steps = np.frombuffer(b"".join([quantization[number] for number in numbers]), np.uint8)
+        steps = _in_block_order(b"".join([quantization[number] for number in numbers]))
     except KeyError:
         return None
     rows, columns = -(-height // (8 * down)), -(-width // (8 * across))
     layout = Layout(height, width, down, across, rows, columns, down * across + len(names) - 1)
-    ordered = steps.reshape(4, 64).take(STORED_AT, axis=1).astype(np.int16)
-    return Header(layout, ordered, tables, interval or rows * columns, at)
+    return Header(layout, steps, tables, interval or rows * columns, at)
+
+
+@functools.lru_cache(maxsize=64)  # A dataset has few qualities.
+def _in_block_order(steps: bytes) -> np.ndarray:
+    return np.frombuffer(steps, np.uint8).reshape(4, 64).take(STORED_AT, axis=1).astype(np.int16)
