@@ -13,7 +13,7 @@ import functools
 import multiprocessing
 import os
 import re
-import selectors
+import select
 import socket
 import statistics
 import tempfile
@@ -29,15 +29,15 @@ from jaxinput.cli.options import Data, data_options
 from jaxinput.measuring.rates import loader_rate
 from jaxinput.recipes import EfficientDet
 
-BUCKET = "bucket"
 TARGET = 0.85
 TICK = 0.005
 #: Before a timing, a loader uses up what it built ahead, and the one before it fills its buffers and stops.
 SETTLING_SECONDS = 1.0
 #: A virtual machine is slow for a while on memory that is new to it.
 WARM_UP_SECONDS = 4.0
-RANGE = re.compile(r"range: bytes=([0-9]+)-([0-9]+)", re.IGNORECASE)
-DESCRIPTION = "ETag: 1\r\nLast-Modified: Thu, 01 Jan 2026 00:00:00 GMT\r\n"
+REQUEST = re.compile(rb"(\w+) /bucket/?([^ ?]*)\??(\S*) (?:.*\nrange: bytes=([0-9]+)-([0-9]+))?", re.DOTALL)
+HEAD = b"HTTP/1.1 %d -\r\nETag: 1\r\nLast-Modified: Thu, 01 Jan 2026 00:00:00 GMT\r\n%bContent-Length: %d\r\n\r\n%b"
+MORE = int(socket.MSG_MORE)
 unquoted = functools.cache(urllib.parse.unquote)
 
 
@@ -53,24 +53,20 @@ class SlowBucket:
             path.relative_to(folder).as_posix(): (os.open(path, os.O_RDONLY), path.stat().st_size) for path in paths
         }
 
-    def answer(self, connection: socket.socket, request: str) -> None:
-        method, target, _ = request.split(" ", 2)
-        path, _, query = target.partition("?")
-        name, headers, text, first = unquoted(path).removeprefix(f"/{BUCKET}/"), DESCRIPTION, "", 0
-        file, size = self.files.get(name, (-1, 0))
-        status = 200 if query or name in self.files else 404
+    def answer(self, connection: socket.socket, request: bytes) -> None:
+        method, name, query, first, last = REQUEST.match(request).groups()
+        file, size = self.files.get(unquoted(name), (-1, 0))
+        status, span, text, start = 200 if query or file >= 0 else 404, b"", b"", 0
         if query:
-            text = self.listing(urllib.parse.parse_qs(query).get("prefix", [""])[0])
-        elif size and (span := RANGE.search(request)):
-            first, last = int(span[1]), min(int(span[2]), size - 1)
-            headers += f"Content-Range: bytes {first}-{last}/{size}\r\n"
-            status, size = 206, last + 1 - first
-        head = f"HTTP/1.1 {status} -\r\n{headers}Content-Length: {len(text) + size}\r\n\r\n{text}"
-        left = size if method == "GET" else 0
-        connection.sendall(head.encode(), socket.MSG_MORE if left else 0)
+            text = self.listing(urllib.parse.parse_qs(query.decode()).get("prefix", [""])[0]).encode()
+        elif size and first:
+            start, stop = int(first), min(int(last) + 1, size)
+            status, span, size = 206, b"Content-Range: bytes %d-%d/%d\r\n" % (start, stop - 1, size), stop - start
+        left = size if method == b"GET" else 0
+        connection.sendall(HEAD % (status, span, len(text) + size, text), MORE if left else 0)
         while left:
-            sent = os.sendfile(connection.fileno(), file, first, left)
-            first, left = first + sent, left - sent
+            sent = os.sendfile(connection.fileno(), file, start, left)
+            start, left = start + sent, left - sent
 
     def listing(self, prefix: str) -> str:
         parts = set()
@@ -87,24 +83,28 @@ class SlowBucket:
 
 def serve(listener: socket.socket, folder: Path, delay: float) -> None:
     """Wakes every `TICK` seconds, so a request waits between `delay` and two ticks more."""
-    bucket, selector = SlowBucket(folder), selectors.DefaultSelector()
-    waiting: collections.deque[tuple[float, socket.socket, str]] = collections.deque()
-    selector.register(listener, selectors.EVENT_READ)
+    bucket, poll = SlowBucket(folder), select.epoll()
+    connections: dict[int, socket.socket] = {}
+    waiting: collections.deque[tuple[float, socket.socket, bytes]] = collections.deque()
+    poll.register(listener, select.EPOLLIN)
     while True:
-        for key, _ in selector.select(0 if waiting else None):
-            if key.fileobj is listener:
-                selector.register(connection := listener.accept()[0], selectors.EVENT_READ, bytearray())
+        events, now = poll.poll(0 if waiting else None), time.monotonic()
+        for descriptor, _ in events:
+            if (connection := connections.get(descriptor)) is None:
+                poll.register(connection := listener.accept()[0], select.EPOLLIN)
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                connections[connection.fileno()] = connection
                 continue
-            data = b""
-            with contextlib.suppress(ConnectionError):
-                data = key.fileobj.recv(1 << 14)
-            *requests, key.data[:] = (key.data + data).split(b"\r\n\r\n")
-            waiting.extend((time.monotonic() + delay, key.fileobj, request.decode()) for request in requests)
-            if not data:
-                selector.unregister(key.fileobj).fileobj.close()
-        while waiting and waiting[0][0] <= time.monotonic():
-            with contextlib.suppress(OSError):  # The loader has been closed.
+            try:
+                request = connection.recv(1 << 12)  # On loopback it comes in one piece.
+            except ConnectionError:
+                request = b""
+            if request:
+                waiting.append((now + delay, connection, request))
+            else:
+                connections.pop(descriptor).close()
+        with contextlib.suppress(OSError):  # The loader has been closed.
+            while waiting and waiting[0][0] <= now:
                 bucket.answer(*waiting.popleft()[1:])
         time.sleep(TICK)
 
@@ -139,7 +139,7 @@ def main(data: Data, delay: float, seconds: float, runs: int) -> None:
         }
         sources = {"disk": jaxinput.open_source(folder / "bucket/data")}
         for scheme in options:
-            sources[scheme] = jaxinput.open_source(f"{scheme}://{BUCKET}/data", storage_options=options[scheme])
+            sources[scheme] = jaxinput.open_source(f"{scheme}://bucket/data", storage_options=options[scheme])
         streams = {
             name: stack.enter_context(iter(jaxinput.Loader(source, EfficientDet(), global_batch_size=16)))
             for name, source in sources.items()
