@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from jaxinput import counters
 from jaxinput.example import Example
-from jaxinput.parallel.threads import ThreadPool
+from jaxinput.parallel.readers import Readers
 
 READ, WRITE = "read", "write"
 #: After this long, a thread awaits its records one by one, so that a stall report names the one that is late.
@@ -29,7 +29,7 @@ class ThreadState:
         self,
         gate: threading.Semaphore | None = None,
         stop: threading.Event | None = None,
-        readers: ThreadPool | None = None,
+        readers: Readers | None = None,
     ) -> None:
         self._gate, self._stop, self._readers = gate, stop or threading.Event(), readers
         self._fetched: dict[int, Read] = {}

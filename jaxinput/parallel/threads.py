@@ -6,13 +6,12 @@ program alive.
 
 import atexit
 import contextlib
-import contextvars
 import os
 import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import Any, Generic, TypeVar
 
@@ -25,10 +24,10 @@ JOIN_TIMEOUT_SECONDS = 5.0
 class Call(Generic[T]):
     """A call that another thread makes. A `Future` would add about a quarter to the cost of a read from a bucket."""
 
-    __slots__ = ("_arguments", "_error", "_function", "_result", "_unfinished")
+    __slots__ = ("_error", "_function", "_result", "_unfinished", "arguments")
 
     def __init__(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> None:
-        self._function, self._arguments = function, arguments
+        self._function, self.arguments = function, arguments
         self._error: BaseException | None = None
         self._unfinished = threading.Lock()
         self._unfinished.acquire()
@@ -47,10 +46,15 @@ class Call(Generic[T]):
 
     def run(self) -> None:
         try:
-            self._result = self._function(*self._arguments)
+            self._result = self._function(*self.arguments)
         except BaseException as error:
             self._error = error
-        self._arguments = ()
+        self.arguments = ()
+        self._unfinished.release()
+
+    def finish(self, result: T) -> None:
+        """In place of `run`."""
+        self._result = result
         self._unfinished.release()
 
     def cancel(self) -> None:
@@ -70,33 +74,19 @@ class ThreadPool:
         _pools.add(self)
 
     def submit(self, function: Callable[..., T], *arguments: Any) -> Call[T]:
-        """After `close`, the call comes back cancelled."""
-        call = Call(function, arguments)
+        self.put(call := Call(function, arguments))
+        return call
+
+    def put(self, call: Call[Any]) -> None:
+        """After `close`, it is cancelled."""
         with self._lock:
             if self._closed:
-                call.cancel()
-                return call
+                return call.cancel()
             self._calls.put(call)
             self._unfinished += 1
             if len(self._threads) < min(self._unfinished, self._size):
                 self._threads.append(threading.Thread(target=self._work, name=self._name, daemon=True))
                 self._threads[-1].start()
-        return call
-
-    @contextlib.contextmanager
-    def offered(self) -> Iterator[list[Call[Any]]]:
-        """Lets what runs in the block submit calls through `start_read`, and lists those."""
-        calls: list[Call[Any]] = []
-
-        def start(function: Callable[..., T], *arguments: Any) -> Call[T]:
-            calls.append(self.submit(function, *arguments))
-            return calls[-1]
-
-        token = start_read.set(start)
-        try:
-            yield calls
-        finally:
-            start_read.reset(token)
 
     def close(self) -> None:
         """Cancels the calls that have not begun. Each thread ends after its current one."""
@@ -129,8 +119,6 @@ class ThreadPool:
         return True
 
 
-#: In a loader's thread, what submits the reads that `Source.announce` starts.
-start_read: contextvars.ContextVar[Callable[..., Call[Any]] | None] = contextvars.ContextVar("start_read", default=None)
 _pools: weakref.WeakSet[ThreadPool] = weakref.WeakSet()
 
 

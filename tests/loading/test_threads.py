@@ -9,6 +9,7 @@ import pytest
 
 from jaxinput.loading.thread_state import ThreadState
 from jaxinput.parallel import parallel_map
+from jaxinput.parallel.readers import Readers
 from jaxinput.parallel.threads import ThreadPool
 from tests.loading.numbered import column, numbers
 
@@ -32,7 +33,7 @@ def test_closing_a_pool_cancels_only_the_calls_that_have_not_begun():
 
 def test_a_units_reads_begin_while_another_thread_has_the_gate():
     gate, all_reading = threading.BoundedSemaphore(1), threading.Barrier(4, timeout=30)
-    readers, units = ThreadPool(3), ThreadPool(1)
+    readers, units = Readers(3), ThreadPool(1)
 
     class Source:
         def announce(self, records):

@@ -12,12 +12,13 @@ import sys
 import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from jaxinput import ConfigError, DataError, Loader, StorageError, open_source
 from jaxinput.loading import thread_state
-from jaxinput.parallel.threads import ThreadPool
+from jaxinput.parallel.readers import Readers
 from jaxinput.sources.conversion import convert
 from jaxinput.sources.formats.records import indexing
 from jaxinput.sources.indexing import index_store
@@ -103,6 +104,32 @@ def test_a_loader_fetches_a_step_s_records_together_and_once_each(bucket, source
         list(loader)
 
 
+def test_a_loader_needs_no_thread_for_a_read_and_leaves_nothing_behind(bucket, source):
+    def held():
+        events = {path for path in Path("/dev/fd").iterdir() if "eventfd" in os.path.realpath(path)}
+        return events | {thread for thread in threading.enumerate() if thread.name.startswith("jaxinput")}
+
+    assert source[1]  # The first read of a file looks at its encoding.
+    before = held()
+    with iter(Loader(source, [lambda e: {"x": e["classes"][0]}], global_batch_size=8, num_workers=0)) as batches:
+        assert {x for _ in range(6) for x in next(batches)["x"].tolist()} == set(range(1, 25))
+        names = {each.name for each in held() - before}
+        assert "jaxinput-event-loop" in names and "jaxinput-reader" not in names
+    assert not held() - before
+
+
+def test_a_program_ends_quietly_with_reads_in_flight(bucket, source):
+    program = f"""
+import jaxinput
+source = jaxinput.open_source("{bucket.root}/data", storage_options={bucket.options})
+batches = iter(jaxinput.Loader(source, [lambda e: dict(x=e["classes"][0])], global_batch_size=8, num_workers=0))
+for _ in range(30):
+    next(batches)
+"""
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
+    assert (ended.returncode, ended.stderr) == (0, "")
+
+
 @pytest.mark.parametrize("fault", [429, 503, "cut", "reset", "silence"])
 def test_a_passing_failure_is_retried(bucket, fault):
     write(bucket, {"a": b"abcdef"})
@@ -133,14 +160,15 @@ def test_a_lasting_failure_is_no_data_error(bucket, source, status, tries, messa
 
 @pytest.mark.parametrize(("status", "tries"), [(503, len(retries.RETRY_DELAYS) + 1), (403, 1)])
 def test_an_announced_read_is_tried_as_often_as_another(cloud, status, tries):
-    storage, path, pool = write(cloud, {"a": b"abcdefgh"}), f"{cloud.root}/a", ThreadPool(1)
+    storage, path, readers = write(cloud, {"a": b"abcdefgh"}), f"{cloud.root}/a", Readers(1)
     assert storage.read_range(path, 1, 2) == b"bc"
     cloud.failures += [status] * 10
-    with pool.offered():
+    with readers.offered():
         assert storage.announce([(path, 2, 3)])
     with pytest.raises(StorageError, match=str(status)):
         storage.read_range(path, 2, 3)
-    pool.close()
+    readers.close()
+    readers.join()
     assert 10 - len(cloud.failures) == tries
 
 

@@ -17,8 +17,8 @@ from jaxinput.loading.prefetch.buffers import slot_bytes
 from jaxinput.loading.prefetch.sizing import Threads
 from jaxinput.loading.thread_state import ThreadState
 from jaxinput.loading.variants import Variant
+from jaxinput.parallel.readers import Readers
 from jaxinput.parallel.shared_memory import SharedFile
-from jaxinput.parallel.threads import ThreadPool
 
 
 class Unit(NamedTuple):
@@ -40,7 +40,7 @@ class Filler:
         _keep_freed_memory()
         self._builder, self._rows, self._memory, self._stride = builder, rows, memory, stride
         self._gate = threading.Semaphore(threads.computing) if threads.total > threads.computing else None
-        self._readers = ThreadPool(threads.readers, "jaxinput-reader") if threads.readers else None
+        self._readers = Readers(threads.readers) if threads.readers else None
         self._stop = threading.Event()
         self._states: dict[int, ThreadState] = {}
         self._views: dict[tuple[int, Variant], dict[str, np.ndarray]] = {}
@@ -77,7 +77,7 @@ class Filler:
 
     def join(self) -> None:
         if self._readers:
-            self._readers.join(None)
+            self._readers.join()
 
     def _arrays(self, unit: Unit) -> dict[str, np.ndarray]:
         variant = self._builder.variant(unit.step)

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from jaxinput.errors import MAX_RECORD_BYTES, DataError, StorageError
-from jaxinput.parallel import parallel_map, threads
+from jaxinput.parallel import parallel_map, readers
 from jaxinput.sources.paths import is_hidden, is_remote
 from jaxinput.sources.storage import clients
 from jaxinput.sources.storage.buckets import Bucket
@@ -85,11 +85,12 @@ class Storage:
 
         The loader's readers then only wait for bytes. Parsing records in a row costs far less than in a thread each.
         """
-        start, files = threads.start_read.get(), {path for path, _, _ in ranges}
+        start, files = readers.start_reads.get(), {path for path, _, _ in ranges}
         if start is None or not all(map(is_remote, files)) or not all(size for _, _, size in ranges):
             return False
         remotes = {path: self._remote(path) for path in files}
-        self._announced.reads = {each: start(remotes[each[0]].prepare_range(*each)) for each in ranges}
+        calls = start([remotes[each[0]].request(*each) for each in ranges])
+        self._announced.reads = dict(zip(ranges, calls, strict=True))
         return True
 
     def chunks(self, entry: Entry, size: int = _CHUNK_BYTES) -> Iterator[bytes]:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from jaxinput.errors import DataError, StorageError
+from jaxinput.parallel.readers import Request
 from jaxinput.sources.storage import clients
 from jaxinput.sources.storage.credentials import Credentials, Grant
 from jaxinput.sources.storage.entry import Entry, GzipEncoded, check_size, is_gzip_encoded
@@ -71,20 +72,20 @@ class Bucket:
             self._plain.add(path)
         return data
 
-    def prepare_range(self, path: str, start: int, length: int) -> Callable[[], bytes | memoryview]:
-        """`read_range` for another thread, whose Python runs several times slower for being out of the cache."""
+    def request(self, path: str, start: int, length: int) -> Request:
+        """`read_range` for a loader's readers. It takes a thread if anything must be looked up first."""
+        read = functools.partial(self.read_range, path, start, length)
         grant, client = self._clients.get(False, (None, None))
         if grant is None or client is None or path not in self._plain or not self._credentials.is_current(grant):
-            return functools.partial(self.read_range, path, start, length)
-        key, region = self._key(path), self._region
+            return Request(read)
+        import obstore
 
-        def read() -> bytes | memoryview:
-            try:
-                return memoryview(client.get_range(key, start=start, length=length))
-            except Exception as error:
-                return self.read_range(path, start, length, _Failed(error, grant, region))
-
-        return read
+        region = self._region
+        return Request(
+            lambda error: read(_Failed(error, grant, region)),
+            # The client's method of that name would need a task as well.
+            functools.partial(obstore.get_range_async, client, self._key(path), start=start, length=length),
+        )
 
     def stat(self, path: str) -> Entry:
         refusal = None

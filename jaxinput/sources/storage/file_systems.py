@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from jaxinput.errors import ConfigError, DataError, StorageError
+from jaxinput.parallel.readers import Request
 from jaxinput.sources.paths import basename, is_remote
 from jaxinput.sources.storage.entry import Entry, GzipEncoded, check_size, is_gzip_encoded
 from jaxinput.sources.storage.retries import AccessRefused, ListingRefused, requester_pays, retried
@@ -55,8 +56,8 @@ class FileSystem:
         check_size(path, len(data), limit)
         return data
 
-    def prepare_range(self, path: str, start: int, length: int) -> Callable[[], bytes]:
-        return functools.partial(self.read_range, path, start, length)
+    def request(self, path: str, start: int, length: int) -> Request:
+        return Request(functools.partial(self.read_range, path, start, length))
 
     def read_range(self, path: str, start: int, length: int) -> bytes:
         def attempt() -> bytes:
