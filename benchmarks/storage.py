@@ -83,6 +83,7 @@ class SlowBucket:
 
 def serve(listener: socket.socket, folder: Path, delay: float) -> None:
     """Wakes every `TICK` seconds, so a request waits between `delay` and two ticks more."""
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # A real server's waking interrupts no decoding.
     bucket, poll = SlowBucket(folder), select.epoll()
     connections: dict[int, socket.socket] = {}
     waiting: collections.deque[tuple[float, socket.socket, bytes]] = collections.deque()
@@ -113,6 +114,8 @@ def serve(listener: socket.socket, folder: Path, delay: float) -> None:
 def slow_bucket(folder: Path, delay: float) -> Iterator[str]:
     """Serves a folder from another process. Gives its URL."""
     with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
+        # Where BBR is the default, pacing each answer takes a third of the server's CPU time.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
         server = multiprocessing.get_context("spawn").Process(target=serve, args=(listener, folder, delay))
         server.start()
         try:
