@@ -54,11 +54,11 @@ class Call(Generic[T]):
 
     def finish(self, result: T) -> None:
         """In place of `run`."""
-        self._result = result
+        self._result, self.arguments = result, ()
         self._unfinished.release()
 
-    def cancel(self) -> None:
-        self._error = CancelledError()
+    def cancel(self, error: BaseException | None = None) -> None:
+        self._error = error or CancelledError()
         self._unfinished.release()
 
 
@@ -82,11 +82,11 @@ class ThreadPool:
         with self._lock:
             if self._closed:
                 return call.cancel()
+            if len(self._threads) < min(self._unfinished + 1, self._size):
+                (thread := threading.Thread(target=self._work, name=self._name, daemon=True)).start()
+                self._threads.append(thread)
             self._calls.put(call)
             self._unfinished += 1
-            if len(self._threads) < min(self._unfinished, self._size):
-                self._threads.append(threading.Thread(target=self._work, name=self._name, daemon=True))
-                self._threads[-1].start()
 
     def close(self) -> None:
         """Cancels the calls that have not begun. Each thread ends after its current one."""

@@ -3,6 +3,7 @@
 import asyncio
 import random
 import threading
+import time
 from concurrent.futures import CancelledError
 
 import pytest
@@ -41,6 +42,10 @@ def test_each_request_gets_its_own_bytes_however_its_first_attempt_ends(readers,
             return wait()
 
         def read(*error):
+            in_flight.add(number)
+            most.append(len(in_flight))
+            time.sleep(delays[number])
+            in_flight.remove(number)
             return b"%d after %b" % (number, type(*error or [None]).__name__.encode())
 
         return Request(read, None if ways[number] == "has none" else attempt)
@@ -77,3 +82,15 @@ def test_closing_cancels_the_reads_that_have_not_begun_and_lets_the_others_end(r
     released.set()
     readers.join()
     assert [call.wait(0) and call.result() for call in calls[:3]] == [b"late"] * 3
+
+
+def test_a_retry_that_gets_no_thread_fails_and_does_not_hang(readers, monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("can't start new thread")
+
+    assert readers.start([Request(bytes, lambda: asyncio.sleep(0, b"first"))])[0].result() == b"first"
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    for call in readers.start([Request(bytes, refuse)] * 5):
+        assert call.wait(30)
+        with pytest.raises(RuntimeError, match="new thread"):
+            call.result()

@@ -1,5 +1,6 @@
 """The pool of threads, and the gate that lets one compute while others wait for storage."""
 
+import _thread
 import os
 import sys
 import threading
@@ -7,6 +8,7 @@ from concurrent.futures import CancelledError
 
 import pytest
 
+from jaxinput import Loader
 from jaxinput.loading.thread_state import ThreadState
 from jaxinput.parallel import parallel_map
 from jaxinput.parallel.readers import Readers
@@ -85,3 +87,21 @@ def test_a_stall_names_the_transform_that_holds_the_gate_and_not_the_threads_beh
 def test_workers_are_scheduled_as_batch_jobs_and_the_program_is_not():
     assert list(parallel_map(os.sched_getscheduler, [0], num_workers=1)) == [os.SCHED_BATCH]
     assert os.sched_getscheduler(0) == os.SCHED_OTHER
+
+
+def test_a_native_thread_that_closes_an_iterator_does_not_wait_for_it(monkeypatch):
+    """The garbage collector can do so in a storage client's thread, for which the iterator is waiting."""
+    monkeypatch.setattr("jaxinput.parallel.threads.JOIN_TIMEOUT_SECONDS", 60)
+    waiting, delivered = threading.Event(), threading.Event()
+
+    def wait(example):
+        if example["x"] == 60:
+            waiting.set()
+            delivered.wait(60)
+        return example
+
+    batches = iter(Loader([{"x": x} for x in range(64)], [wait], global_batch_size=32, shuffle=False, num_workers=0))
+    next(batches)
+    assert waiting.wait(30)
+    _thread.start_new_thread(lambda: (batches.close(), delivered.set()), ())
+    assert delivered.wait(20)

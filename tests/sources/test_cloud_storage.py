@@ -13,6 +13,7 @@ import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -104,7 +105,7 @@ def test_a_loader_fetches_a_step_s_records_together_and_once_each(bucket, source
         list(loader)
 
 
-def test_a_loader_needs_no_thread_for_a_read_and_leaves_nothing_behind(bucket, source):
+def test_a_loader_needs_no_python_thread_for_a_read_and_leaves_nothing_behind(bucket, source):
     def held():
         events = {path for path in Path("/dev/fd").iterdir() if "eventfd" in os.path.realpath(path)}
         return events | {thread for thread in threading.enumerate() if thread.name.startswith("jaxinput")}
@@ -118,10 +119,21 @@ def test_a_loader_needs_no_thread_for_a_read_and_leaves_nothing_behind(bucket, s
     assert not held() - before
 
 
-def test_a_program_ends_quietly_with_reads_in_flight(bucket, source):
+def test_a_loader_reads_in_threads_if_no_event_loop_can_be_made(bucket, source, monkeypatch):
+    expected, refuse = sizes(source), mock.Mock(side_effect=OSError(24, "Too many open files"))
+    monkeypatch.setattr("uvloop.new_event_loop", refuse)
+    for actual, wanted in zip(sizes(source), expected, strict=True):
+        assert_same(actual, wanted)
+    refuse.assert_called_once()
+
+
+@pytest.mark.parametrize("before", ["", "os.close(0)"])
+def test_a_program_ends_quietly_with_reads_in_flight(bucket, source, before):
     program = f"""
-import jaxinput
+import os, jaxinput
 source = jaxinput.open_source("{bucket.root}/data", storage_options={bucket.options})
+source[1]
+{before}
 batches = iter(jaxinput.Loader(source, [lambda e: dict(x=e["classes"][0])], global_batch_size=8, num_workers=0))
 for _ in range(30):
     next(batches)

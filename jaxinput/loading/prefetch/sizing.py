@@ -23,7 +23,7 @@ class Threads(NamedTuple):
 
     computing: int  # How many may compute at once.
     total: int  # That run units. Those beyond `computing` wait for storage.
-    readers: int  # Further ones, for the reads in flight.
+    readers: int  # The reads in flight, which may each take a further one.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -125,7 +125,8 @@ class Stream:
         self._wakeups.put(None)
         self._results.put(ValueError("The iterator was closed while a batch was awaited."))
         # The garbage collector can bring any thread here, and one of the stream's must not wait for itself.
-        if self._thread.is_alive() and not threading.current_thread().name.startswith("jaxinput"):
+        # Nor must one of obstore's, which Python names "Dummy", wait for the read that it is delivering.
+        if self._thread.is_alive() and not threading.current_thread().name.startswith(("jaxinput", "Dummy")):
             self._thread.join(threads.JOIN_TIMEOUT_SECONDS)
 
     def _receive(self) -> Any:

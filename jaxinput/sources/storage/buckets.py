@@ -82,7 +82,7 @@ class Bucket:
 
         region = self._region
         return Request(
-            lambda error: read(_Failed(error, grant, region)),
+            lambda error=None: read(None if error is None else _Failed(error, grant, region)),
             # The client's method of that name would need a task as well.
             functools.partial(obstore.get_range_async, client, self._key(path), start=start, length=length),
         )
