@@ -137,9 +137,10 @@ source[1]
 batches = iter(jaxinput.Loader(source, [lambda e: dict(x=e["classes"][0])], global_batch_size=8, num_workers=0))
 for _ in range(30):
     next(batches)
+os.write(2, b"The last line.")  # Some versions of JAX warn as they start.
 """
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
-    assert (ended.returncode, ended.stderr) == (0, "")
+    assert (ended.returncode, ended.stderr.partition("The last line.")[2]) == (0, "")
 
 
 @pytest.mark.parametrize("fault", [429, 503, "cut", "reset", "silence"])
