@@ -1,5 +1,7 @@
 """A source of numbers, for tests in which pictures would only cost time."""
 
+import threading
+
 import numpy as np
 
 import jaxinput
@@ -19,6 +21,19 @@ class Numbers:
         if index in self.bad:
             raise jaxinput.DataError("It is junk.")
         return {"x": np.int32(index)}
+
+
+def held_at(x):
+    """A transform that waits at record `x`, an event that says so, and one that lets it go on."""
+    stuck, release = threading.Event(), threading.Event()
+
+    def slow(example):
+        if example["x"] == x:
+            stuck.set()
+            release.wait(60)
+        return example
+
+    return slow, stuck, release
 
 
 def noise(example, rng):

@@ -21,7 +21,7 @@ from jaxinput import ConfigError, machine, recipes
 from jaxinput.loading.devices import placement
 from jaxinput.loading.prefetch.sizing import Sizing
 from jaxinput.parallel import shared_memory as memory
-from tests.loading.numbered import numbers, widen
+from tests.loading.numbered import held_at, numbers, widen
 from tests.promises import assert_same
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -79,14 +79,7 @@ def test_a_hundred_iterators_leak_nothing():
 
 
 def test_closing_from_another_thread_wakes_the_consumer():
-    stuck, release = threading.Event(), threading.Event()
-
-    def slow(example):
-        if example["x"] == 1:
-            stuck.set()
-            release.wait(60)
-        return example
-
+    slow, stuck, release = held_at(1)
     iterator = iter(numbers(8, [slow], mode="eval"))
     closer = threading.Thread(target=lambda: stuck.wait(60) and [time.sleep(0.1), iterator.close()])
     closer.start()

@@ -8,12 +8,11 @@ from concurrent.futures import CancelledError
 
 import pytest
 
-from jaxinput import Loader
 from jaxinput.loading.thread_state import ThreadState
 from jaxinput.parallel import parallel_map
 from jaxinput.parallel.readers import Readers
 from jaxinput.parallel.threads import ThreadPool
-from tests.loading.numbered import column, numbers
+from tests.loading.numbered import column, held_at, numbers
 
 
 def test_closing_a_pool_cancels_only_the_calls_that_have_not_begun():
@@ -92,15 +91,8 @@ def test_workers_are_scheduled_as_batch_jobs_and_the_program_is_not():
 def test_a_native_thread_that_closes_an_iterator_does_not_wait_for_it(monkeypatch):
     """The garbage collector can do so in a storage client's thread, for which the iterator is waiting."""
     monkeypatch.setattr("jaxinput.parallel.threads.JOIN_TIMEOUT_SECONDS", 60)
-    waiting, delivered = threading.Event(), threading.Event()
-
-    def wait(example):
-        if example["x"] == 60:
-            waiting.set()
-            delivered.wait(60)
-        return example
-
-    batches = iter(Loader([{"x": x} for x in range(64)], [wait], global_batch_size=32, shuffle=False, num_workers=0))
+    slow, waiting, delivered = held_at(60)
+    batches = iter(numbers(64, [slow], global_batch_size=32, shuffle=False))
     next(batches)
     assert waiting.wait(30)
     _thread.start_new_thread(lambda: (batches.close(), delivered.set()), ())

@@ -9,65 +9,18 @@ import pickle
 import ssl
 import subprocess
 import sys
-import threading
-import zlib
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from unittest import mock
 
 import pytest
 
-from jaxinput import ConfigError, DataError, Loader, StorageError, open_source
-from jaxinput.loading import thread_state
-from jaxinput.parallel.readers import Readers
+from jaxinput import ConfigError, DataError, StorageError, open_source
 from jaxinput.sources.conversion import convert
 from jaxinput.sources.formats.records import indexing
 from jaxinput.sources.indexing import index_store
-from jaxinput.sources.storage import ListingRefused, Storage, retries
+from jaxinput.sources.storage import ListingRefused, Storage
 from tests.promises import assert_same
 from tests.sources import emulator
+from tests.sources.buckets import running, sizes, upload, write
 from tests.sources.records import assert_same_example, numbered, picture, write_array_record, write_tfrecord
-
-
-def _running(scheme, monkeypatch, tls=None):
-    pytest.importorskip({"gs": "gcp_storage_emulator", "s3": "moto"}[scheme])
-    monkeypatch.setattr(retries, "RETRY_DELAYS", (0, 0, 0, 0, 0))
-    return emulator.running(scheme, tls)
-
-
-@pytest.fixture
-def cloud(monkeypatch):
-    """An empty gs://bucket."""
-    with _running("gs", monkeypatch) as server:
-        yield server
-
-
-@pytest.fixture(params=["gs", "s3"])
-def bucket(request, monkeypatch):
-    with _running(request.param, monkeypatch) as server:
-        yield server
-
-
-def upload(bucket, local, name):
-    Storage(bucket.options).upload(str(local), f"{bucket.root}/{name}")
-
-
-def write(bucket, files):
-    storage = Storage(bucket.options)
-    for name, content in files.items():
-        storage.write(f"{bucket.root}/{name}", content)
-    return storage
-
-
-@pytest.fixture
-def source(bucket, tmp_path):
-    upload(bucket, write_tfrecord(tmp_path / "a", numbered(24)), "data/a.tfrecord")
-    return open_source(f"{bucket.root}/data", storage_options=bucket.options)
-
-
-def sizes(source, **options):
-    transforms = [lambda example: {"crc": zlib.crc32(example["image"]) >> 1, "classes": example["classes"][0]}]
-    return list(Loader(source, transforms, global_batch_size=8, **{"num_epochs": 3, "num_workers": 0, **options}))
 
 
 @pytest.mark.parametrize("write_records", [write_tfrecord, write_array_record])
@@ -85,62 +38,6 @@ def test_a_record_is_one_ranged_read(bucket, tmp_path, write_records):
     assert 0 < last - first - len(records[3]["image/encoded"]) < 400
     assert (source.remote, source.class_names) == (True, {4: "cat"})
     assert source.locate(3) == f"{bucket.root}/data/train-1, record 1"
-
-
-def test_many_reads_are_in_flight_at_once(bucket, source):
-    bucket.barrier = threading.Barrier(24)  # No read is answered until all have arrived.
-    with ThreadPoolExecutor(24) as pool:
-        assert list(pool.map(lambda index: source[index]["classes"][0], range(24))) == list(range(1, 25))
-
-
-def test_a_loader_fetches_a_step_s_records_together_and_once_each(bucket, source):
-    loader = Loader(source, [lambda e: {"class": e["classes"][0]}], global_batch_size=24, num_epochs=1, num_workers=0)
-    assert loader.element_spec
-    bucket.downloads.clear()
-    bucket.barrier = threading.Barrier(24)
-    assert [sorted(batch["class"].tolist()) for batch in loader] == [list(range(1, 25))]
-    assert len(bucket.downloads) == 24
-    bucket.barrier, bucket.rule = None, lambda request: 403
-    with pytest.raises(StorageError, match="403 Forbidden"):
-        list(loader)
-
-
-def test_a_loader_needs_no_python_thread_for_a_read_and_leaves_nothing_behind(bucket, source):
-    def held():
-        events = {path for path in Path("/dev/fd").iterdir() if "eventfd" in os.path.realpath(path)}
-        return events | {thread for thread in threading.enumerate() if thread.name.startswith("jaxinput")}
-
-    assert source[1]  # The first read of a file looks at its encoding.
-    before = held()
-    with iter(Loader(source, [lambda e: {"x": e["classes"][0]}], global_batch_size=8, num_workers=0)) as batches:
-        assert {x for _ in range(6) for x in next(batches)["x"].tolist()} == set(range(1, 25))
-        names = {each.name for each in held() - before}
-        assert "jaxinput-event-loop" in names and "jaxinput-reader" not in names
-    assert not held() - before
-
-
-def test_a_loader_reads_in_threads_if_no_event_loop_can_be_made(bucket, source, monkeypatch):
-    expected, refuse = sizes(source), mock.Mock(side_effect=OSError(24, "Too many open files"))
-    monkeypatch.setattr("uvloop.new_event_loop", refuse)
-    for actual, wanted in zip(sizes(source), expected, strict=True):
-        assert_same(actual, wanted)
-    refuse.assert_called_once()
-
-
-@pytest.mark.parametrize("before", ["", "os.close(0)"])
-def test_a_program_ends_quietly_with_reads_in_flight(bucket, source, before):
-    program = f"""
-import os, jaxinput
-source = jaxinput.open_source("{bucket.root}/data", storage_options={bucket.options})
-source[1]
-{before}
-batches = iter(jaxinput.Loader(source, [lambda e: dict(x=e["classes"][0])], global_batch_size=8, num_workers=0))
-for _ in range(30):
-    next(batches)
-os.write(2, b"The last line.")  # Some versions of JAX warn as they start.
-"""
-    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
-    assert (ended.returncode, ended.stderr.partition("The last line.")[2]) == (0, "")
 
 
 @pytest.mark.parametrize("fault", [429, 503, "cut", "reset", "silence"])
@@ -169,20 +66,6 @@ def test_a_lasting_failure_is_no_data_error(bucket, source, status, tries, messa
         source[0]
     assert len(bucket.failures) == 10 - tries
     assert f"{bucket.root}/data/a.tfrecord" in str(raised.value) and "\n" not in str(raised.value)
-
-
-@pytest.mark.parametrize(("status", "tries"), [(503, len(retries.RETRY_DELAYS) + 1), (403, 1)])
-def test_an_announced_read_is_tried_as_often_as_another(cloud, status, tries):
-    storage, path, readers = write(cloud, {"a": b"abcdefgh"}), f"{cloud.root}/a", Readers(1)
-    assert storage.read_range(path, 1, 2) == b"bc"
-    cloud.failures += [status] * 10
-    with readers.offered():
-        assert storage.announce([(path, 2, 3)])
-    with pytest.raises(StorageError, match=str(status)):
-        storage.read_range(path, 2, 3)
-    readers.close()
-    readers.join()
-    assert 10 - len(cloud.failures) == tries
 
 
 def test_a_bucket_that_refuses_access_says_so_at_once(bucket):
@@ -236,7 +119,7 @@ def test_requester_pays(bucket, source):
 
 
 def test_a_bucket_in_another_region_is_found(monkeypatch):
-    with _running("s3", monkeypatch) as bucket:
+    with running("s3", monkeypatch) as bucket:
         storage, moved = write(bucket, {"a": b"abc"}), (301, {"x-amz-bucket-region": "eu-north-1"}, b"")
         bucket.rule = lambda request: None if "/eu-north-1/" in request.headers.get("Authorization", "") else moved
         assert storage.read("s3://bucket/a") == b"abc"
@@ -253,7 +136,7 @@ def test_what_is_missing(bucket, source):
 def test_tls(scheme, monkeypatch, tmp_path):
     authority, context = pytest.importorskip("trustme").CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert("127.0.0.1").configure_cert(context)
-    with _running(scheme, monkeypatch, context) as bucket:
+    with running(scheme, monkeypatch, context) as bucket:
         with pytest.raises(StorageError, match=r"certificate is not trusted.*SSL_CERT_FILE"):
             write(bucket, {"a": b""})
         authority.cert_pem.write_to_path(tmp_path / "authority.pem")
@@ -309,7 +192,7 @@ def test_objects_with_a_content_encoding(bucket):
 
 def test_a_large_upload_goes_in_parts(monkeypatch, tmp_path):
     (tmp_path / "a").write_bytes(content := os.urandom(11 << 20))
-    with _running("s3", monkeypatch) as bucket:
+    with running("s3", monkeypatch) as bucket:
         upload(bucket, tmp_path / "a", "a")
         assert Storage(bucket.options).read("s3://bucket/a") == content
         assert collections.Counter(method for method, _ in bucket.requests)["PUT"] == 3
@@ -374,28 +257,3 @@ def test_converting_and_indexing_in_a_bucket(bucket, source, tmp_path, monkeypat
     monkeypatch.setattr(indexing, "_build", None)
     for folder in ("converted", "data"):
         assert_same_example(open_source(f"{bucket.root}/{folder}", storage_options=bucket.options)[23], source[23])
-
-
-def test_a_stall_names_the_one_record_whose_read_is_late(cloud, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(thread_state, "_PATIENCE_SECONDS", 0.01)
-    upload(cloud, write_tfrecord(tmp_path / "a", numbered(16)), "data/a.tfrecord")
-    source = open_source(f"{cloud.root}/data", storage_options={**cloud.options, "silence_seconds": 1})
-    reported = threading.Event()
-    late = f"bytes={source._records.index['frames'][11, 1]}-"
-
-    def hold(request):
-        return "silence" if request.headers.get("Range", "").startswith(late) and not reported.is_set() else None
-
-    def release(record):
-        if "a.tfrecord, record 11" in record.getMessage():
-            reported.set()
-        return True
-
-    cloud.rule = hold
-    caplog.handler.addFilter(release)
-    try:
-        batches = sizes(source, mode="eval", num_epochs=1, stall_seconds=0.1)
-    finally:
-        caplog.handler.removeFilter(release)
-    assert reported.is_set()
-    assert [index for batch in batches for index in batch["index"].tolist()] == list(range(16))

@@ -16,8 +16,8 @@ from jaxinput import ConfigError, StorageError, open_source
 from jaxinput.sources.storage import Storage, credentials
 from tests.promises import assert_same
 from tests.sources import emulator
+from tests.sources.buckets import sizes, upload, write
 from tests.sources.records import numbered, write_tfrecord
-from tests.sources.test_cloud_storage import bucket, cloud, sizes, upload, write  # noqa: F401
 
 
 class _Issue(http.server.BaseHTTPRequestHandler):
@@ -70,7 +70,7 @@ def token_of(headers):
     return headers.get("x-amz-security-token") or headers.get("Authorization", "").removeprefix("Bearer ")
 
 
-def test_an_expired_token_is_renewed_once_for_all_threads(bucket, issuer):  # noqa: F811
+def test_an_expired_token_is_renewed_once_for_all_threads(bucket, issuer):
     write(bucket, {"a": b"abc"})
     storage, path = Storage(bucket.endpoint), f"{bucket.root}/a"
     assert storage.read(path) == b"abc"
@@ -85,7 +85,7 @@ def test_an_expired_token_is_renewed_once_for_all_threads(bucket, issuer):  # no
         storage.read(path)
 
 
-def test_workers_start_with_the_host_s_token_and_renew_it_at_different_times(bucket, issuer, monkeypatch):  # noqa: F811
+def test_workers_start_with_the_host_s_token_and_renew_it_at_different_times(bucket, issuer, monkeypatch):
     write(bucket, {"a": b"abc"})
     storage, path = Storage(bucket.endpoint), f"{bucket.root}/a"
     storage.read(path)
@@ -102,14 +102,14 @@ def test_workers_start_with_the_host_s_token_and_renew_it_at_different_times(buc
     assert len(renewed) == 200 and max(collections.Counter(renewed).values()) < 50
 
 
-def test_a_look_up_that_fails_is_made_again(cloud, issuer):  # noqa: F811
+def test_a_look_up_that_fails_is_made_again(cloud, issuer):
     write(cloud, {"a": b"abc"})
     issuer.failures += [(404, "not_now")] * 2
     assert Storage(cloud.endpoint).read("gs://bucket/a") == b"abc"
     assert token_of(cloud.downloads[-1][1]) == "token-1"
 
 
-def test_credentials_that_are_not_found_at_first(cloud, issuer, monkeypatch, tmp_path):  # noqa: F811
+def test_credentials_that_are_not_found_at_first(cloud, issuer, monkeypatch, tmp_path):
     import google.auth
 
     def default(scopes):
@@ -133,14 +133,14 @@ def test_credentials_that_are_not_found_at_first(cloud, issuer, monkeypatch, tmp
     assert [token_of(headers) for _, headers in cloud.downloads] == ["token-1", "token-2"]
 
 
-def test_a_rejected_key_is_not_tried_again(cloud, issuer):  # noqa: F811
+def test_a_rejected_key_is_not_tried_again(cloud, issuer):
     issuer.failures += [(400, "invalid_grant")] * 2
     with pytest.raises(StorageError, match=r"rejects the credentials.*invalid_grant"):
         Storage(cloud.endpoint).read("gs://bucket/a")
     assert len(issuer.failures) == 1
 
 
-def test_each_form_of_google_s_token(cloud, issuer, tmp_path):  # noqa: F811
+def test_each_form_of_google_s_token(cloud, issuer, tmp_path):
     from google.oauth2.credentials import Credentials
 
     write(cloud, {"a": b"abc"})
@@ -152,7 +152,7 @@ def test_each_form_of_google_s_token(cloud, issuer, tmp_path):  # noqa: F811
         Storage({**cloud.endpoint, "token": str(tmp_path / "missing.json")}).read("gs://bucket/a")
 
 
-def test_a_key_that_only_google_s_library_knows_does_not_disturb_the_client(cloud, issuer, tmp_path):  # noqa: F811
+def test_a_key_that_only_google_s_library_knows_does_not_disturb_the_client(cloud, issuer, tmp_path):
     (tmp_path / "key.json").write_text('{"type": "external_account"}')
     assert write(cloud, {"a": b"abc"}).read("gs://bucket/a") == b"abc"
     assert Storage({**cloud.endpoint, "token": "made-up"}).read("gs://bucket/a") == b"abc"
@@ -175,7 +175,7 @@ def test_an_aws_profile_gives_keys_region_and_endpoint(issuer, tmp_path, monkeyp
             Storage(server.endpoint).read("s3://bucket/a")
 
 
-def test_batches_are_the_same_when_a_twentieth_of_the_requests_fail_in_each_way(bucket, issuer, tmp_path):  # noqa: F811
+def test_batches_are_the_same_when_a_twentieth_of_the_requests_fail_in_each_way(bucket, issuer, tmp_path):
     upload(bucket, write_tfrecord(tmp_path / "a", numbered(120)), "data/a.tfrecord")
     options = {"num_workers": 2} if bucket.root.startswith("gs") else {"cache": "encoded"}
     rng, failed, met = random.Random(0), collections.Counter(), set()

@@ -10,8 +10,8 @@ from jaxinput.sources.image_sources import ImageFiles
 from jaxinput.sources.indexing import index_store
 from jaxinput.sources.indexing.table import Table
 from jaxinput.sources.opening import open_source
+from tests.sources.buckets import upload
 from tests.sources.loose_files import coco, image, picture, voc, write
-from tests.sources.test_cloud_storage import cloud, upload  # noqa: F401
 
 DATASETS = {
     "coco": {"annotations/train.json": coco([image(height=None)]), "train/a.jpg": picture()},
@@ -27,7 +27,7 @@ each_format = pytest.mark.parametrize("files", DATASETS.values(), ids=DATASETS)
 
 
 @each_format
-def test_a_bucket_reads_like_a_folder_with_one_request_a_record(cloud, tmp_path, files):  # noqa: F811
+def test_a_bucket_reads_like_a_folder_with_one_request_a_record(cloud, tmp_path, files):
     local = open_source(write(tmp_path, files))
     for name in files:
         upload(cloud, tmp_path / name, f"set/{name}")

@@ -19,9 +19,9 @@ from jaxinput import DataError, Loader, counters, open_source, recipes
 from jaxinput.sources.formats.records.tf_example import serialise_example
 from jaxinput.sources.formats.webdataset import tar
 from tests.promises import assert_same, check_promises
+from tests.sources.buckets import upload
 from tests.sources.loose_files import coco, encode, picture, write
 from tests.sources.records import write_tfrecord
-from tests.sources.test_cloud_storage import cloud, upload  # noqa: F401
 
 PICTURES = [picture(20 + number, seed=number) for number in range(16)]
 RECIPE = recipes.Classification(image_size=16)
@@ -140,7 +140,7 @@ def test_real_samples(shared):
     assert source[0]["boxes"].round(3).tolist() == [[174, 83, 331, 195]]
 
 
-def test_a_bucket_is_read_by_one_range_a_record(cloud, labelled, tmp_path):  # noqa: F811
+def test_a_bucket_is_read_by_one_range_a_record(cloud, labelled, tmp_path):
     write(tmp_path, {"a.tar": packed(SAMPLES), "a.zip": zipped({"x/a.jpg": PICTURES[5]})})
     labelled.to_parquet(tmp_path / "a.parquet")
     for name, record in (("a.tar", 5), ("a.parquet", 5), ("a.zip", 0)):

@@ -13,9 +13,9 @@ from jaxinput.sources.formats.records import indexing
 from jaxinput.sources.indexing import index_store, snapshot
 from jaxinput.sources.storage import Storage
 from tests.sources import drawn
+from tests.sources.buckets import upload
 from tests.sources.loose_files import picture, write
 from tests.sources.records import numbered, write_later, write_tfrecord
-from tests.sources.test_cloud_storage import cloud, upload  # noqa: F401
 
 LOOSE = ["coco", "voc", "yolo", "darknet", "folders"]
 
@@ -129,7 +129,7 @@ def test_a_file_that_is_edited_in_place_under_a_snapshot_is_refused_when_read(in
 
 
 @pytest.mark.parametrize("layout", ["coco", "voc", "yolo with lists", "darknet", "folders"])
-def test_a_bucket_costs_one_listing_a_folder_and_nothing_for_each_file(cloud, tmp_path, layout):  # noqa: F811
+def test_a_bucket_costs_one_listing_a_folder_and_nothing_for_each_file(cloud, tmp_path, layout):
     for name in drawn.LAYOUTS[layout]:
         upload(cloud, write(tmp_path, drawn.LAYOUTS[layout]) / name, f"set/{name}")
     train("gs://bucket/set", storage_options=cloud.options)
@@ -152,7 +152,7 @@ def test_a_stored_index_is_matched_without_reading_the_start_of_a_shard(tmp_path
     assert len(open_source(mounted / named)) == 6 and starts and 0 not in starts
 
 
-def test_a_coco_file_opens_in_a_bucket_that_cannot_be_listed(cloud, tmp_path):  # noqa: F811
+def test_a_coco_file_opens_in_a_bucket_that_cannot_be_listed(cloud, tmp_path):
     for name in drawn.LAYOUTS["coco"]:
         upload(cloud, write(tmp_path, drawn.LAYOUTS["coco"]) / name, f"set/{name}")
     cloud.rule = lambda request: 403 if request.listing else None

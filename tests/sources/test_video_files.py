@@ -8,8 +8,8 @@ import jaxinput
 from jaxinput import DataError, Loader, open_source, recipes
 from jaxinput.ops import stored_video
 from tests.promises import check_promises
+from tests.sources.buckets import upload
 from tests.sources.loose_files import noise, write
-from tests.sources.test_cloud_storage import cloud, upload  # noqa: F401
 
 av = pytest.importorskip("av")
 
@@ -143,7 +143,7 @@ def test_lists_as_people_write_them(tmp_path, lines, outcome):
         assert ([each["label"] for each in source], "missing_labels" in source.notes) == (outcome, -1 in outcome)
 
 
-def test_videos_in_a_bucket(cloud, tmp_path):  # noqa: F811
+def test_videos_in_a_bucket(cloud, tmp_path):
     write(tmp_path, {"run/a.mp4": encoded(30), "walk/b.mkv": encoded(20, "matroska")})
     for name in ("run/a.mp4", "walk/b.mkv"):
         upload(cloud, tmp_path / name, f"clips/{name}")
